@@ -1,0 +1,83 @@
+"""Run a tile without keeping its activations, and again, identically, in the backward pass."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from gradcache._errors import InexactError
+
+# How to read and how to set the state of a random generator.
+_Source = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+def recomputed(tile: Callable[[Tensor], Tensor], index: Tensor, hooks: nn.Module | None) -> Tensor:
+    """`tile(index)`, with gradients for everything it reads, closures included.
+
+    `hooks` is the loss if the tile runs a user's code, which may draw random numbers or keep state.
+    """
+    if hooks is None:
+        return checkpoint(tile, index, use_reentrant=False, preserve_rng_state=False)
+
+    # `checkpoint` itself rewinds torch's default generators, on the CPU and on `index`'s device.
+    sources = list(_other_generators(hooks))
+    states = [get_state() for get_state, _ in sources]
+    first: Tensor | None = None
+
+    def checked(index: Tensor) -> Tensor:
+        nonlocal first
+        if first is None:
+            losses = tile(index)
+            first = losses.detach().clone()
+            return losses
+        with _rewound(sources, states):
+            losses = tile(index)
+        _require_same(first, losses.detach(), type(hooks).__name__)
+        return losses
+
+    with set_checkpoint_early_stop(False):  # or the comparison would never be reached
+        return checkpoint(checked, index, use_reentrant=False)
+
+
+def _other_generators(module: nn.Module) -> Iterator[_Source]:
+    yield random.getstate, random.setstate
+    if numpy_random := sys.modules.get("numpy.random"):
+        yield numpy_random.get_state, numpy_random.set_state
+    for child in module.modules():
+        for value in vars(child).values():
+            if isinstance(value, torch.Generator):
+                yield value.get_state, value.set_state
+            elif isinstance(value, random.Random):
+                yield value.getstate, value.setstate
+
+
+@contextmanager
+def _rewound(sources: list[_Source], states: list[Any]) -> Iterator[None]:
+    def restore(states: list[Any]) -> None:
+        for (_, set_state), state in zip(sources, states, strict=True):
+            set_state(state)
+
+    current = [get_state() for get_state, _ in sources]
+    restore(states)
+    try:
+        yield
+    finally:
+        restore(current)
+
+
+def _require_same(first: Tensor, again: Tensor, name: str) -> None:
+    # Not bitwise: some GPU reductions add in a different order each time.
+    tolerance = 256 * torch.finfo(first.dtype).eps
+    size = first.nan_to_num(0, 0, 0).abs().max()
+    if ((first - again).abs() > tolerance * size).any():
+        raise InexactError(
+            f"{name}'s hooks gave other values when a tile was recomputed for the backward pass, "
+            "so the gradient would be wrong. Keep `similarity` and `anchor_loss` free of state "
+            "that changes before `backward()`, and draw random numbers from torch; or set "
+            "`tile_size` to at least the number of anchors, which recomputes nothing."
+        )

@@ -1,0 +1,57 @@
+"""The temperature of one call, which hooks can read although no module stores it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from numbers import Real
+
+import torch
+from torch import Tensor, nn
+
+from gradcache._errors import UsageError
+from gradcache.losses._features import describe
+
+MAX_SCALE = 100  # CLIP's bound on a learned 1 / temperature
+
+_running: ContextVar[tuple[nn.Module, Tensor] | None] = ContextVar("temperature", default=None)
+
+
+@contextmanager
+def call_temperature(loss: nn.Module, temperature: Tensor) -> Iterator[None]:
+    token = _running.set((loss, temperature))
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
+def running_temperature(loss: nn.Module) -> Tensor | None:
+    running = _running.get()
+    return running[1] if running is not None and running[0] is loss else None
+
+
+def positive_number(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise UsageError(
+            f"`{name}` must be a positive, finite number, but got {value!r}. Scores are divided "
+            "by the temperature (such as 0.07) or multiplied by `logit_scale` (such as 14.3); "
+            "`learnable=True` trains the temperature."
+        )
+    return float(value)
+
+
+def from_logit_scale(scale: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if not isinstance(scale, Tensor):
+        return torch.full((), 1 / positive_number(scale, "logit_scale"), dtype=dtype, device=device)
+    if scale.numel() != 1:
+        raise UsageError(
+            f"`logit_scale` must be one number, but got {describe(scale)}. Have the model return "
+            "it as a 0-d tensor (`scale.squeeze()`), so that it is not joined like a row."
+        )
+    if scale <= 0:
+        raise UsageError(
+            f"`logit_scale` must be positive, but got {scale.item()}. It is the multiplier "
+            "itself: if you hold its logarithm, pass `logit_scale.exp()`."
+        )
+    return scale.reshape(()).to(device, dtype).reciprocal()
