@@ -13,6 +13,7 @@ from gradcache.losses._features import (
     Features,
     count_rows,
     describe,
+    dot_products,
     parts,
     prepare,
     score_dtype,
@@ -116,7 +117,7 @@ class ContrastiveLoss(nn.Module):
                 f"The embeddings have widths {anchors.shape[1]} and {candidates.shape[1]}. "
                 "Project them to the same width, or override `similarity`."
             )
-        return anchors @ candidates.T
+        return dot_products(anchors, candidates)
 
     def anchor_loss(self, scores: Tensor, pairs: Pairs) -> Tensor:
         """Hook: `[rows]` losses from `[rows, candidates]` scores, not yet divided by temperature.
@@ -188,9 +189,12 @@ class ContrastiveLoss(nn.Module):
             # Not `similarity(candidates, anchors)`, which differs for an asymmetric similarity.
             return self._scores(anchors, take(candidates, columns)).T
 
-        loss = self._tiled_mean(score_rows, matching, temperature)
+        tiled_mean = self._tiled_mean
+        if torch.compiler.is_compiling():  # it cannot trace a tile's per-call temperature
+            tiled_mean = torch.compiler.disable(tiled_mean)
+        loss = tiled_mean(score_rows, matching, temperature)
         if symmetric:
-            loss = (loss + self._tiled_mean(score_columns, matching.transposed(), temperature)) / 2
+            loss = (loss + tiled_mean(score_columns, matching.transposed(), temperature)) / 2
         return loss
 
     def extra_repr(self) -> str:

@@ -48,6 +48,8 @@ def count_rows(features: Features, name: str) -> int:
 
 
 def take(features: Features, rows: slice | Tensor) -> Features:
+    if isinstance(rows, slice) and rows == slice(None):
+        return features
     if isinstance(features, Tensor):
         return features[rows]
     return tuple(part[rows] for part in features)
@@ -74,6 +76,28 @@ def prepare(features: Features, dtype: torch.dtype, normalize: bool) -> Features
     if isinstance(features, Tensor):
         return embeddings
     return embeddings, *(part.to(dtype) if part.is_floating_point() else part for part in others)
+
+
+def dot_products(anchors: Tensor, candidates: Tensor) -> Tensor:
+    return _DotProducts.apply(anchors, candidates)
+
+
+class _DotProducts(torch.autograd.Function):
+    """`a @ b.T` whose backward ignores autocast and returns no views.
+
+    Autograd adds up views out of place, which would cost another copy of the embeddings.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return a @ b.T
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (grad,), (a, b), (needs_a, needs_b) = grads, ctx.saved_tensors, ctx.needs_input_grad
+        with without_autocast(grad.device):
+            return grad @ b if needs_a else None, grad.T @ a if needs_b else None
 
 
 class _Normalize(torch.autograd.Function):
