@@ -1,6 +1,8 @@
 """A true large batch in a tiny batch's memory."""
 
 from gradcache import losses
+from gradcache._batching import group, split
+from gradcache._engine import step
 from gradcache._errors import GradCacheError
 
-__all__ = ["GradCacheError", "losses"]
+__all__ = ["GradCacheError", "group", "losses", "split", "step"]

@@ -1,0 +1,80 @@
+"""The call rule, used twice: micro-batch to model, and joined output to loss."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradcache._errors import UsageError
+
+MODEL_RECIPE = (
+    "Say how to call it with `forward=`. For (input, label) batches: "
+    "`step(model, batches, loss_fn, forward=lambda model, b: (model(b[0]), b[1]))`, "
+    "which calls `loss_fn(outputs, labels)`."
+)
+LOSS_RECIPE = (
+    "Select what the loss needs with `forward=`, for example "
+    "`forward=lambda model, b: model(**b).pooler_output`."
+)
+
+
+def call_model(model: nn.Module, batch: Any) -> Any:
+    return _call(model, batch, "The model cannot take this micro-batch", MODEL_RECIPE)
+
+
+def call_loss(loss_fn: Callable[..., Any], outputs: Any) -> Tensor:
+    loss = _call(loss_fn, outputs, "The loss cannot take the model's output", LOSS_RECIPE)
+    if not isinstance(loss, Tensor):
+        raise UsageError(
+            f"The loss must be a scalar tensor, but `loss_fn` returned a {type(loss).__name__}. "
+            "Return the one tensor to minimise, without `.item()`."
+        )
+    if loss.numel() != 1:
+        raise UsageError(
+            f"The loss must be a scalar, but has shape {tuple(loss.shape)}. "
+            "Reduce it with `.mean()` or `.sum()`."
+        )
+    return loss
+
+
+def _call(function: Callable[..., Any], value: Any, problem: str, recipe: str) -> Any:
+    args: Any = ()
+    kwargs: Any = {}
+    if type(value) in (tuple, list):
+        args = value
+    elif isinstance(value, Mapping):
+        kwargs = value
+    else:
+        args = (value,)
+    try:
+        return function(*args, **kwargs)
+    except TypeError as error:
+        if _accepts(function, args, kwargs):
+            raise  # The fault lies deeper.
+        given = f"the keywords {list(kwargs)}" if kwargs else f"{len(args)} positional argument(s)"
+        raise UsageError(f"{problem}, passed as {given}: {error}. {recipe}") from error
+
+
+def _accepts(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    if isinstance(function, nn.Module):
+        function = unwrap(function).forward
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in without a signature.
+        pass
+    return True
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's module inside `torch.compile` and the data-parallel wrappers."""
+    while True:
+        if isinstance(model, (nn.DataParallel, DistributedDataParallel)):
+            model = model.module
+        elif (compiled := model._modules.get("_orig_mod")) is not None:
+            model = compiled
+        else:
+            return model

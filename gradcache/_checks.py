@@ -1,0 +1,139 @@
+"""The checks on every step: one before the replay and one after, each one wait for the device."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcache import _tree
+from gradcache._errors import InexactError, NonFiniteError, UsageError
+from gradcache._latents import Column, Latents, is_autocast_on
+
+# The relative distance, over a micro-batch's output, that rounding can explain. Both passes run
+# the same code, so it is zero unless a kernel is not deterministic or was compiled again.
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+CAUSES = """Likely causes:
+- Python state that each forward changes, such as a call counter or a growing cache. Keep it in a \
+registered buffer, or change it between steps.
+- A random generator that gradcache cannot reach. Make it an attribute of a module.
+- A parameter that the forward writes to. Update it between steps.
+- A loader that reuses one tensor for every micro-batch. Yield a new tensor each time.
+- torch.compile reached its recompile limit and drew other dropout masks eagerly. Raise \
+torch._dynamo.config.recompile_limit, or compile with dynamic=True.
+If the difference is harmless, such as that of a non-deterministic kernel, pass check=False."""
+
+
+def tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
+    """The tolerance of the coarsest arithmetic among `dtypes` and the settings in force."""
+    dtypes = {dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
+    if dtypes != {torch.float64}:
+        if is_autocast_on(device.type):
+            dtypes.add(torch.get_autocast_dtype(device.type))
+        if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            dtypes.add(torch.float16)  # TF32 has as many digits.
+    return max((TOLERANCE.get(dtype, TOLERANCE[torch.bfloat16]) for dtype in dtypes), default=0.0)
+
+
+def fetch(values: Sequence[Tensor]) -> list[Any]:
+    """Bring 0-d tensors to the host in one transfer."""
+    if not values:
+        return []
+    device = next((value.device for value in values if not value.is_cpu), values[0].device)
+    return torch.stack([value.to(device, non_blocking=True) for value in values]).tolist()
+
+
+def check_latents(caches: Sequence[Latents], loss: Tensor, finite: bool) -> None:
+    """Shared outputs must not vary, and if `finite`, nothing trainable is NaN or infinite."""
+    columns = [column for latents in caches for column in latents.columns.values()]
+    shared = [column for column in columns if column.shared]
+    faults = [column.varies().any() for column in shared]
+    if finite:
+        faults.append(~loss.isfinite().all())
+        faults += [~c.is_finite for c in columns if c.last_trainable is not None]
+    found = fetch(faults)
+    if any(found[len(shared) :]):
+        raise NonFiniteError(
+            next(_non_finite(columns), None)
+            or f"The loss is {loss.item()}, although the latents are finite. Look in the loss for "
+            "a division by zero, a logarithm of zero or an overflow."
+        )
+    for column, varies in zip(shared, found, strict=False):
+        if varies:
+            index = int(column.varies().nonzero()[0])
+            raise UsageError(
+                f"{column.name} has no batch dimension, so it is shared and must be equal in all "
+                f"micro-batches. It is {column.pieces[0].tolist()!s:.40} in micro-batch 0 and "
+                f"{column.pieces[index].tolist()!s:.40} in micro-batch {index}. If it is a mean "
+                "over samples, return one value for each sample and take the mean in the loss."
+            )
+
+
+def _non_finite(columns: list[Column]) -> Iterator[str]:
+    # Outputs without a graph come last: their infinities may be a mask's.
+    for column in sorted(columns, key=lambda column: column.last_trainable is None):
+        for index, piece in enumerate(column.pieces):
+            for position in (~torch.atleast_1d(piece).isfinite()).nonzero()[:1]:
+                row = "" if column.shared else f", row {int(position[0])}"
+                yield (
+                    f"{column.name} is NaN or infinite in micro-batch {index}{row} (counting from "
+                    "0). Check that sample and the weights. For float16, pass a GradScaler as "
+                    "`scaler=`, which skips such steps."
+                )
+
+
+class ReplayCheck:
+    """Compares each replayed output with the cached one. Distances stay on the device."""
+
+    def __init__(self, dtypes: Iterable[torch.dtype], enabled: bool) -> None:
+        self._enabled = enabled
+        self._dtypes = set(dtypes)
+        self._distances: list[Tensor] = []
+        self._places: list[tuple[Column, int]] = []
+
+    def compare(
+        self, latents: Latents, index: int, outputs: list[Any], structure: _tree.Node | None
+    ) -> None:
+        if problem := latents.compare_structure(outputs, structure):
+            raise _mismatch(index, problem)
+        for position, column in latents.columns.items():
+            if column.grad is None or not self._enabled:
+                continue
+            cached, output = column.pieces[index], outputs[position]
+            if output.shape != cached.shape:
+                shapes = f"{tuple(output.shape)}, not {tuple(cached.shape)}"
+                raise _mismatch(index, f"{column.name} has shape {shapes}")
+            if not (cached.is_cpu and torch.equal(output, cached)):
+                self._distances.append(_norm(output.detach() - cached))
+                self._places.append((column, index))
+
+    def conclude(self) -> None:
+        if not self._places:
+            return
+        sizes = [_norm(column.pieces[index]) for column, index in self._places]
+        values = fetch([*self._distances, *sizes])
+        for (column, index), distance, size in zip(
+            self._places, values, values[len(sizes) :], strict=False
+        ):
+            cached = column.pieces[index]
+            allowed = tolerance({cached.dtype, *self._dtypes}, cached.device)
+            # An overflow in the first pass is the scaler's business.
+            if size < float("inf") and not distance <= allowed * size:
+                relative = distance / size if size else float("inf")
+                raise _mismatch(
+                    index,
+                    f"{column.name} differs by {relative:.2g} of its size, where rounding "
+                    f"explains at most {allowed:.0e}",
+                )
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _mismatch(index: int, problem: str) -> InexactError:
+    return InexactError(
+        f"The replay of micro-batch {index} did not repeat its first pass: {problem}. The "
+        f"gradient would be wrong, so the step was undone. {CAUSES}"
+    )

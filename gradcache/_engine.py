@@ -1,0 +1,107 @@
+"""Gradient caching (Gao et al., 2021): encode, differentiate the loss, replay.
+
+By the chain rule, the gradient of a loss over the whole batch is the sum of each micro-batch's
+backward pass, started from its rows of d(loss)/d(latents). Three invariants make that sum exact:
+
+1. A replay sees what its first pass saw: the same inputs, buffers, random state and grad mode.
+2. Afterwards, buffers and random generators stand where one pass left them.
+3. After an error, they and all gradients stand where the call found them.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcache._run import BatchNorm, Devices, Forwards, Models, Options, Run
+from gradcache._tower import Tower
+
+
+def step(
+    model: Models,
+    batches: Iterable[Any],
+    loss_fn: Callable[..., Tensor],
+    *,
+    forward: Forwards = None,
+    device: Devices = None,
+    scaler: torch.amp.GradScaler | None = None,
+    batch_norm: BatchNorm = "exact",
+    progress: bool = False,
+    check: bool = True,
+) -> Tensor:
+    """Add the whole batch's gradient to `.grad`, in the memory of one micro-batch.
+
+    Gradients and buffers end as `loss_fn(model(<all micro-batches>)).backward()` would leave them,
+    or an error is raised and nothing has changed. With gradients disabled, runs one pass.
+
+    Args:
+        model: A module, or a tuple of them (towers), each with a stream of its own in `batches`.
+        batches: Micro-batches, read once. A mapping is passed as keywords, a plain tuple or list
+            as positional arguments, anything else as one argument.
+        loss_fn: Takes the joined outputs, by the same rule, and returns a scalar.
+        forward: `forward(model, micro_batch)` replaces the default call.
+        device: Where micro-batches are moved, one at a time. By default the model's.
+        scaler: Scales the gradients for float16. Autocast is whatever surrounds the call.
+        batch_norm: Use the statistics of the whole batch ("exact") or of each "micro"-batch.
+        progress: Show a progress bar.
+        check: Compare every replayed output with its first pass.
+
+    Returns:
+        The loss, detached and unscaled.
+
+    >>> from gradcache import losses, split
+    >>> encoder, views = torch.nn.Linear(8, 4), torch.randn(2, 128, 8)
+    >>> loss = step((encoder, encoder), [split(view, 2) for view in views], losses.NTXentLoss())
+    >>> encoder.weight.grad.shape
+    torch.Size([4, 8])
+    """
+    options = Options(forward, device, scaler, batch_norm, progress, check)
+    run = Run(model, batches, loss_fn, options)
+    with run.state:  # Invariant 3.
+        for tower in run.towers:
+            encode(run, tower)
+        loss = run.evaluate_loss()
+        if run.training:
+            backpropagate(run, run.scaler.scale(loss) if run.scaler else loss)
+    return loss.detach()
+
+
+def encode(run: Run, tower: Tower) -> None:
+    """Cache each micro-batch's output. Its graph is dropped when the next one arrives."""
+    tower.begin(run.state.mark(first=tower is run.towers[0]))
+    for batch, inputs in run.track(tower.feed(tower.read()), "encode", tower.source):
+        tower.kept.clear()
+        run.state.record(batch, inputs)
+        tower.cache(batch, *tower.call(batch, inputs))
+        if batch.index < 2 and run.training:  # The second shows what it shares with the first.
+            run.state.survey(tower.kept[batch.index], batch.clock)
+    if tower is not run.towers[-1]:
+        tower.kept.clear()
+
+
+def backpropagate(run: Run, loss: Tensor) -> None:
+    """Differentiate the loss with respect to the cache, then carry that through the model."""
+    state, random = run.state, run.state.random.capture()
+    state.backward([loss], [None])
+    for tower in run.towers:
+        while tower.kept:  # These still have their graph, and need no replay.
+            state.backward(*tower.latents.shares(*tower.kept.popitem()))
+    with state.rewound(random):  # Invariant 2.
+        for tower in run.towers:
+            if tower.latents.has_gradient:
+                replay(run, tower)
+    run.check.conclude()
+    state.finish([pair for tower in run.towers for pair in tower.proxies.items()])
+
+
+def replay(run: Run, tower: Tower) -> None:
+    """Run each micro-batch again, and backpropagate its share of the cached gradient."""
+    pending = tower.pending()
+    tower.buffers.restore()  # Invariant 1: from here they evolve as they did the first time.
+    for batch, inputs in run.track(tower.feed(pending), "replay", pending):
+        run.state.random.rewind(batch.random)
+        outputs, structure = tower.call(batch, inputs)
+        run.check.compare(tower.latents, batch.index, outputs, structure)
+        run.state.backward(*tower.latents.shares(batch.index, outputs))
+        del outputs  # With whatever part of the graph the backward pass did not free.

@@ -1,0 +1,57 @@
+"""The `.grad` of every leaf that a step reaches: restored on failure, and hooked only once."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Gradients:
+    """Remembers each leaf's gradient before the step adds to it.
+
+    A hook on a parameter expects the whole gradient: it may clip it, or step an optimizer. So
+    hooks are taken off while the micro-batches' shares add up, and `deliver` sends them the sum.
+    """
+
+    def __init__(self) -> None:
+        self._before: dict[Tensor, tuple[Tensor, Tensor] | None] = {}  # The gradient and a copy.
+        self._held_back: list[Tensor] = []
+        self._hooks: list[tuple[dict[int, Any], dict[int, Any]]] = []
+
+    def watch(self, leaves: Iterable[Tensor]) -> None:
+        for leaf in leaves:
+            if leaf in self._before or not leaf.requires_grad:
+                continue
+            grad = leaf.grad
+            self._before[leaf] = None if grad is None else (grad, grad.detach().clone())
+            if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+                self._hold_back(leaf)
+
+    def _hold_back(self, leaf: Tensor) -> None:
+        for hooks in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks):
+            if hooks:
+                self._hooks.append((hooks, dict(hooks)))
+                hooks.clear()  # In place: autograd holds this very dictionary.
+        self._held_back.append(leaf)
+        leaf.grad = None
+
+    def deliver(self) -> None:
+        self._reattach_hooks()
+        totals = {leaf: leaf.grad for leaf in self._held_back if leaf.grad is not None}
+        for leaf in self._held_back:
+            before = self._before[leaf]
+            leaf.grad = None if before is None else before[0]
+        if totals:
+            torch.autograd.backward(list(totals), list(totals.values()))
+
+    def restore(self) -> None:
+        self._reattach_hooks()
+        with torch.no_grad():
+            for leaf, before in self._before.items():
+                leaf.grad = None if before is None else before[0].copy_(before[1])
+
+    def _reattach_hooks(self) -> None:
+        while self._hooks:
+            hooks, saved = self._hooks.pop()
+            hooks.update(saved)

@@ -1,0 +1,220 @@
+"""The cache: join the micro-batches' outputs, and hand each its share of the gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from gradcache import _graph, _tree
+from gradcache._errors import UsageError
+
+_SELECT = "or return only what the loss needs, with `forward=`."
+
+
+class Column:
+    """One tensor output, across all micro-batches."""
+
+    def __init__(self, name: str, first: Tensor) -> None:
+        self.name = name
+        self.pieces: list[Tensor] = []
+        self.shared = first.dim() == 0 or _graph.is_parameter_function(first)
+        self.last_trainable: int | None = None  # The last micro-batch in which it has a graph.
+        self.is_finite: Tensor  # Set by `join`, before the loss can write to the result.
+        self.grad: Tensor | None = None
+        self._shares: Sequence[Tensor] = ()
+
+    def add(self, output: Tensor) -> None:
+        if output.requires_grad:
+            self.last_trainable = len(self.pieces)
+        self.pieces.append(output.detach() if _is_private(output) else output.detach().clone())
+
+    @property
+    def rows(self) -> list[int]:
+        return [piece.shape[0] for piece in self.pieces]
+
+    def varies(self) -> Tensor:
+        """For each micro-batch, whether its value differs from the first one's."""
+        values = torch.stack(self.pieces)
+        same = (values == values[0]) | (values.isnan() & values[0].isnan())
+        return ~same.reshape(len(values), -1).all(dim=1)
+
+    def join(self) -> Tensor:
+        pieces = self.pieces
+        if self.shared:
+            joined = pieces[0].clone()
+        elif len({piece.shape[1:] for piece in pieces}) == 1:
+            joined = torch.cat(pieces)
+        else:
+            length = max(piece.shape[1] for piece in pieces)
+            joined = pieces[0].new_zeros(sum(self.rows), length, *pieces[0].shape[2:])
+            for window, piece in zip(joined.split(self.rows), pieces, strict=True):
+                window[:, : piece.shape[1]] = piece
+        if self.last_trainable is not None:
+            self.is_finite = joined.isfinite().all()
+        # The gradient takes this dtype, and small values underflow in half precision.
+        is_half = joined.dtype in (torch.float16, torch.bfloat16)
+        return joined.float() if is_half and is_autocast_on(joined.device.type) else joined
+
+    def share(self, index: int) -> Tensor | None:
+        """The gradient for one micro-batch's output. A shared output's goes to just one."""
+        if self.grad is None or self.shared:
+            return self.grad if index == self.last_trainable else None
+        if not self._shares:
+            self._shares = self.grad.to_dense().split(self.rows)
+        share, piece = self._shares[index], self.pieces[index]
+        return share if share.shape == piece.shape else share[:, : piece.shape[1]]
+
+
+class _Joined(torch.autograd.Function):
+    """Where the loss's graph ends. Not a leaf, so the loss may change it in place, as usual."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, column: Column) -> Tensor:
+        ctx.column = column
+        ctx.set_materialize_grads(False)
+        return column.join()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
+        if grad is not None:
+            ctx.column.grad = grad if ctx.column.grad is None else ctx.column.grad + grad
+        return None, None
+
+
+class Latents:
+    """One tower's outputs, without their graphs."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.count = 0
+        self.structure: _tree.Node | None = None
+        self.columns: dict[int, Column] = {}  # By position among the leaves.
+        self._constants: dict[int, Any] = {}
+
+    def add(self, leaves: list[Any], structure: _tree.Node | None) -> None:
+        if self.count == 0:
+            self.structure = structure
+            for position, name in enumerate(_tree.paths(structure, self.name)):
+                if isinstance(leaves[position], Tensor):
+                    self.columns[position] = Column(name, leaves[position])
+                else:
+                    self._constants[position] = leaves[position]
+        elif problem := self.compare_structure(leaves, structure):
+            raise UsageError(
+                f"Outputs differ between micro-batches: in micro-batch {self.count}, {problem}. "
+                f"Only tensors are joined. Keep the rest the same in every micro-batch, {_SELECT}"
+            )
+        for position, column in self.columns.items():
+            column.add(leaves[position])
+        self.count += 1
+
+    def compare_structure(self, leaves: list[Any], structure: _tree.Node | None) -> str | None:
+        """How an output differs from the first, in anything but its tensors."""
+        if structure != self.structure:
+            now, first = (_describe(node, self.name) for node in (structure, self.structure))
+            return f"the structure is {now}, not {first}"
+        for position, column in self.columns.items():
+            if not isinstance(leaves[position], Tensor):
+                return f"{column.name} is a {type(leaves[position]).__name__}, not a tensor"
+        for position, constant in self._constants.items():
+            if not _equal(leaves[position], constant):
+                name = _tree.paths(structure, self.name)[position]
+                return f"{name} is {leaves[position]!r:.60}, not {constant!r:.60}"
+        return None
+
+    def join(self, input_rows: list[int | None]) -> Any:
+        """The output of the full batch, with a graph that ends at the cache."""
+        columns = list(self.columns.values())
+        for column in columns:
+            _check_shapes(column, columns)
+        for column in columns:
+            column.shared = column.shared or _is_broadcast(column, columns, input_rows)
+        leaves = dict(self._constants)
+        for position, column in self.columns.items():
+            if column.last_trainable is None:
+                leaves[position] = column.join()
+            else:
+                leaves[position] = _Joined.apply(torch.empty(0, requires_grad=True), column)
+        return _tree.unflatten([leaves[position] for position in sorted(leaves)], self.structure)
+
+    @property
+    def has_gradient(self) -> bool:
+        return any(column.grad is not None for column in self.columns.values())
+
+    def shares(self, index: int, outputs: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs of one micro-batch that the loss depends on, and their gradients."""
+        roots, grads = [], []
+        for position, column in self.columns.items():
+            if outputs[position].requires_grad and (share := column.share(index)) is not None:
+                roots.append(outputs[position])
+                grads.append(share)
+        return roots, grads
+
+
+def is_autocast_on(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def _is_private(output: Tensor) -> bool:
+    """Whether an output can be cached as it is, so that joining is its only copy.
+
+    A view would keep its whole base alive. The result of a write, of a compiled graph or of no
+    operation at all may be memory that the next call overwrites.
+    """
+    return (
+        output.grad_fn is not None
+        and not isinstance(output.grad_fn, BackwardCFunction)
+        and output._base is None
+        and output._version == 0
+    )
+
+
+def _check_shapes(column: Column, columns: list[Column]) -> None:
+    first = column.pieces[0]
+    own = 0 if column.shared else 2 if _is_masked(column, columns) else 1  # Free dimensions.
+    expected = first.dim(), first.shape[own:], first.dtype
+    for index, piece in enumerate(column.pieces):
+        if (piece.dim(), piece.shape[own:], piece.dtype) != expected:
+            raise UsageError(
+                f"{column.name} cannot be joined: it has shape {tuple(first.shape)} "
+                f"({first.dtype}) in micro-batch 0 and {tuple(piece.shape)} ({piece.dtype}) in "
+                f"micro-batch {index}. Outputs may differ only in their number of rows. Return "
+                f"token-level outputs together with their mask, {_SELECT}"
+            )
+
+
+def _is_masked(column: Column, columns: list[Column]) -> bool:
+    """Whether a column's length varies, and a mask among the outputs varies with it."""
+    if len({piece.shape[1:2] for piece in column.pieces}) == 1:
+        return False
+    shapes = [piece.shape[:2] for piece in column.pieces]
+    for mask in columns:
+        if mask.last_trainable is None and [piece.shape for piece in mask.pieces] == shapes:
+            values = torch.cat([piece.flatten() for piece in mask.pieces])
+            if values.dtype == torch.bool or ((values == 0) | (values == 1)).all():
+                return True
+    return False
+
+
+def _is_broadcast(column: Column, columns: list[Column], input_rows: list[int | None]) -> bool:
+    """Whether this is a constant that only looks like rows: a scale of shape [1], prototypes."""
+    rows = column.rows
+    return (
+        len({piece.shape for piece in column.pieces}) == 1
+        and (rows[0] == 1 or column.last_trainable is not None)
+        and rows != input_rows
+        and any(not other.shared and other.rows != rows for other in columns)
+        and not column.varies().any()
+    )
+
+
+def _equal(left: Any, right: Any) -> bool:
+    if left is right:
+        return True
+    return type(left) is type(right) and not hasattr(left, "__array__") and bool(left == right)
+
+
+def _describe(node: _tree.Node | None, root: str) -> str:
+    return "one value" if node is None else f"a {node.kind.__name__} of {_tree.paths(node, root)}"

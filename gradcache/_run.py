@@ -1,0 +1,91 @@
+"""One call's arguments, checked, and the state that its phases share."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import length_hint
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradcache import _graph
+from gradcache._calling import call_loss
+from gradcache._checks import ReplayCheck, check_latents
+from gradcache._errors import UsageError
+from gradcache._reach import Reach
+from gradcache._side_channels import refuse_side_channels
+from gradcache._state import State
+from gradcache._tower import Forward, make_towers
+from gradcache._unsupported import refuse_unsupported
+
+T = TypeVar("T")
+Models = nn.Module | Sequence[nn.Module]
+Forwards = Forward | Sequence[Forward | None] | None
+Device = torch.device | str | int | None
+Devices = Device | Sequence[Device]
+BatchNorm = Literal["exact", "micro"]
+
+
+@dataclass(frozen=True)
+class Options:
+    forward: Forwards = None
+    device: Devices = None
+    scaler: torch.amp.GradScaler | None = None
+    batch_norm: BatchNorm = "exact"
+    progress: bool = False
+    check: bool = True
+
+    def __post_init__(self) -> None:
+        if self.batch_norm not in ("exact", "micro"):
+            raise UsageError(f'`batch_norm` must be "exact" or "micro", not {self.batch_norm!r}.')
+        if self.scaler is not None and not hasattr(self.scaler, "scale"):
+            raise UsageError(f"`scaler` must be a torch.amp.GradScaler, not {self.scaler!r:.60}.")
+
+
+class Run:
+    def __init__(
+        self, model: Models, batches: Any, loss_fn: Callable[..., Tensor], options: Options
+    ) -> None:
+        if not callable(loss_fn) or isinstance(loss_fn, type):
+            raise UsageError(
+                f"`loss_fn` must be a function or a loss object, such as `CLIPLoss()`, but is "
+                f"{loss_fn!r:.60}."
+            )
+        self.options = options
+        self.loss_fn = loss_fn
+        self.training = torch.is_grad_enabled()
+        self.scaler = options.scaler if options.scaler and options.scaler.is_enabled() else None
+        self.towers = make_towers(model, batches, options.forward, options.device)
+        self._has_towers = isinstance(model, (tuple, list))
+        for tower in self.towers:
+            refuse_unsupported(tower, options.batch_norm)
+        self.state = State(
+            [*(tower.reach for tower in self.towers), Reach(loss_fn)],
+            [tower.device for tower in self.towers if tower.device is not None],
+        )
+        self.check = ReplayCheck(self.state.dtypes, options.check)
+
+    def evaluate_loss(self) -> Tensor:
+        """The loss of the joined outputs, once it is known that its gradient can be right."""
+        clock = _graph.clock()
+        outputs = tuple(tower.join() for tower in self.towers)
+        loss = call_loss(self.loss_fn, outputs if self._has_towers else outputs[0])
+        finite = self.training and self.scaler is None  # An overflow is the scaler's to find.
+        check_latents([tower.latents for tower in self.towers], loss, finite)
+        if self.training:
+            if not loss.requires_grad:
+                raise UsageError(
+                    "The loss does not depend on anything trainable. Look for frozen parameters, "
+                    "and for `.detach()`, `.item()` or `torch.no_grad()` in the model or the "
+                    "loss. To evaluate without gradients, call `step` under `torch.no_grad()`."
+                )
+            refuse_side_channels(self.state.survey([loss], clock).borrowed, self.towers, clock)
+        return loss
+
+    def track(self, items: Iterable[T], label: str, like: Any) -> Iterable[T]:
+        """The progress bar, if wanted: over `items`, and as long as `like` if that is known."""
+        if not self.options.progress:
+            return items
+        from tqdm.auto import tqdm
+
+        return tqdm(items, label, total=length_hint(like) or None, leave=False, unit="micro-batch")

@@ -1,0 +1,208 @@
+"""A model with its stream of micro-batches, and what the replay must know about each."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from gradcache import _transfer, _tree
+from gradcache._buffers import Buffers, Values, power_iteration_vectors
+from gradcache._calling import call_model
+from gradcache._errors import UsageError
+from gradcache._latents import Latents
+from gradcache._random import RandomState
+from gradcache._reach import Reach
+
+Forward = Callable[[Any, Any], Any]
+
+
+@dataclass(eq=False)
+class MicroBatch:
+    index: int
+    inputs: list[Any]
+    structure: _tree.Node | None
+    rows: int | None
+    protect: bool = True  # Until a pass has shown that the model leaves its input alone.
+    random: RandomState = field(default_factory=list)  # As the first pass found it.
+    clock: int = 0  # The number of its first autograd node.
+    is_kept: bool = False  # Whether its graph lasts until the backward pass.
+
+    def leaves(self) -> list[Any]:
+        return self.inputs
+
+
+class Tower:
+    def __init__(
+        self,
+        model: nn.Module,
+        source: Iterable[Any],
+        forward: Forward | None,
+        device: Any,
+        name: str,
+    ) -> None:
+        self.model = model
+        self.source = source
+        self.forward = forward or call_model
+        self.device = _resolve(model, device)
+        self.reach = Reach(model, forward)
+        self.latents = Latents(name)
+        self.batches: list[MicroBatch] = []
+        self.kept: dict[int, list[Any]] = {}  # Outputs that still have their graph, by index.
+        self.proxies: dict[Tensor, Tensor] = {}  # For each input that needs a gradient, a leaf.
+        self.buffers: Buffers  # As this tower's first pass found them.
+        self._power_iteration = Values(())
+        self._materialize()
+
+    def begin(self, buffers: Buffers) -> None:
+        self.buffers = buffers
+        self._power_iteration = Values(power_iteration_vectors(self.reach.modules))
+
+    def read(self) -> Iterator[MicroBatch]:
+        """The user's micro-batches, read once and recorded for the replay."""
+        for batch in self.source:
+            self.kept.clear()  # The one before was not the last.
+            self.batches.append(self._record(batch))
+            del batch
+            yield self.batches[-1]
+            if not torch.is_grad_enabled() and len(self.batches) > 1:
+                self.batches[-2].inputs = []  # Nothing will be replayed.
+        if not self.batches:
+            raise UsageError(
+                "There are no micro-batches. Pass at least one. A generator is empty the second "
+                "time it is read, so make a new one for each step."
+            )
+
+    def _record(self, batch: Any) -> MicroBatch:
+        leaves, structure = _tree.flatten(batch)
+        rows = None
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                if leaf.dim() and not leaf.is_nested:
+                    rows = max(rows or 0, leaf.shape[0])
+                if leaf.requires_grad and torch.is_grad_enabled():
+                    # Whatever made this input is backpropagated once, after all replays.
+                    leaves[position] = self.proxies.setdefault(leaf, leaf.detach().requires_grad_())
+        return MicroBatch(len(self.batches), leaves, structure, rows)
+
+    def feed(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, list[Any]]]:
+        return _transfer.feed(batches, self.device)
+
+    def call(self, batch: MicroBatch, inputs: list[Any]) -> tuple[list[Any], _tree.Node | None]:
+        """Call the model. Both passes do it here, with gradients on, so they take the same path."""
+        self._power_iteration.restore()
+        output = self.forward(self.model, _tree.unflatten(inputs, batch.structure))
+        if batch.protect and torch.is_grad_enabled():
+            batch.protect = any(x._version for x in inputs if isinstance(x, Tensor))
+        inputs.clear()
+        return _tree.flatten(output)
+
+    def cache(self, batch: MicroBatch, outputs: list[Any], structure: _tree.Node | None) -> None:
+        self.latents.add(outputs, structure)
+        self.kept[batch.index] = outputs
+
+    def join(self) -> Any:
+        for index in self.kept:
+            self.batches[index].is_kept = True
+        return self.latents.join([batch.rows for batch in self.batches])
+
+    def pending(self) -> list[MicroBatch]:
+        return [batch for batch in self.batches if not batch.is_kept]
+
+    def _materialize(self) -> None:
+        """Initialise lazy modules beforehand: that draws random numbers which no replay would."""
+        modules = self.reach.modules
+        if not any(
+            isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules
+        ):
+            return
+        rest = iter(self.source)
+        for first in rest:
+            self.source = chain([first], rest)
+            leaves, structure = _tree.flatten(first)
+            modes, buffers = [module.training for module in modules], Buffers(modules)
+            try:
+                for module in modules:
+                    module.training = False
+                inputs = _transfer.load(leaves, self.device, protect=True)
+                self.forward(self.model, _tree.unflatten(inputs, structure))
+            finally:
+                buffers.restore()
+                for module, mode in zip(modules, modes, strict=True):
+                    module.training = mode
+            return
+
+
+def make_towers(model: Any, batches: Any, forward: Any, device: Any) -> list[Tower]:
+    """Check `step`'s arguments, and pair each model with its stream."""
+    if not isinstance(model, (tuple, list)):
+        _check(model, batches, forward, "`batches`")
+        return [Tower(model, batches, forward, device, "output")]
+    is_streams = isinstance(batches, Iterable) and not _is_one_batch(batches)
+    streams = list(batches) if is_streams else []
+    if not model or len(streams) != len(model):
+        found = f"{len(streams)} items" if is_streams else f"one {type(batches).__name__}"
+        raise UsageError(
+            f"With {len(model)} towers, `batches` must hold one stream of micro-batches for each, "
+            f"but it is {found}. For example: "
+            "`step((image_net, text_net), (split(images, 2), split(texts, 16)), loss_fn)`."
+        )
+    forwards = _for_each(forward, "forward", len(model))
+    devices = _for_each(device, "device", len(model))
+    for index, arguments in enumerate(zip(model, streams, forwards, strict=True)):
+        _check(*arguments, f"`batches[{index}]`")
+    return [
+        Tower(
+            model[index], streams[index], forwards[index], devices[index], f"tower {index} output"
+        )
+        for index in range(len(model))
+    ]
+
+
+def _for_each(option: Any, name: str, count: int) -> Sequence[Any]:
+    if not isinstance(option, (tuple, list)):
+        return [option] * count
+    if len(option) != count:
+        raise UsageError(
+            f"`{name}` has {len(option)} entries for {count} towers. Give one for each, or a "
+            "single one for all."
+        )
+    return option
+
+
+def _is_one_batch(batches: Any) -> bool:
+    return isinstance(batches, (Mapping, str)) or hasattr(batches, "shape")
+
+
+def _check(model: Any, batches: Any, forward: Any, name: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            f"The model must be an nn.Module, or a tuple of them, but is a {type(model).__name__}. "
+            "To call a method, pass the module and `forward=lambda model, b: model.encode(b)`."
+        )
+    if _is_one_batch(batches) or not (
+        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    ):
+        raise UsageError(
+            f"{name} must be an iterable of micro-batches, but is one {type(batches).__name__}. "
+            "Cut a large batch with `gradcache.split(batch, size)`."
+        )
+    if forward is not None and not callable(forward):
+        raise UsageError(
+            f"`forward` must be a function of (model, micro_batch), but is {forward!r:.60}."
+        )
+
+
+def _resolve(model: nn.Module, device: Any) -> torch.device | None:
+    if device is not None:
+        try:
+            return torch.empty(0, device=device).device  # With its index filled in.
+        except (RuntimeError, TypeError, AssertionError) as error:
+            raise UsageError(
+                f"device={device!r} cannot be used: {error}. Leave it out to use the model's."
+            ) from error
+    tensors = chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors if not tensor.is_meta), None)

@@ -1,0 +1,97 @@
+"""Micro-batches wait where the user left them, and go to the device one at a time."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+
+class Waiting(Protocol):
+    protect: bool  # Whether the model must get copies, because it may write to its input.
+
+    def leaves(self) -> list[Any]: ...
+
+
+W = TypeVar("W", bound=Waiting)
+
+
+def feed(batches: Iterable[W], device: torch.device | None) -> Iterator[tuple[W, list[Any]]]:
+    """Each micro-batch with its leaves on the device. The caller empties the list after use."""
+    if device is not None and has_copy_stream(device):
+        return _feed_ahead(batches, device)
+    return ((batch, load(batch.leaves(), device, batch.protect)) for batch in batches)
+
+
+def has_copy_stream(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def load(leaves: list[Any], device: torch.device | None, protect: bool) -> list[Any]:
+    loaded: dict[int, Any] = {}  # A tensor that appears twice stays one tensor.
+    for leaf in leaves:
+        if id(leaf) not in loaded:
+            loaded[id(leaf)] = _load(leaf, device, protect)
+    return [loaded[id(leaf)] for leaf in leaves]
+
+
+def _load(leaf: Any, device: torch.device | None, protect: bool) -> Any:
+    if isinstance(leaf, Tensor):
+        if device is None or leaf.device == device:
+            return leaf.clone() if protect else leaf
+        # Towards the host a copy must block, or its target would be read before it is written.
+        return leaf.to(device, non_blocking=device.type == "cuda")
+    if hasattr(leaf, "__array_interface__"):  # NumPy arrays and images keep no count of writes.
+        return copy.copy(leaf)
+    if hasattr(leaf, "to") and not isinstance(leaf, (nn.Module, type)):  # A graph batch, say.
+        return copy.copy(leaf) if device is None else copy.copy(leaf).to(device)
+    return leaf
+
+
+def _feed_ahead(batches: Iterable[W], device: torch.device) -> Iterator[tuple[W, list[Any]]]:
+    """Copy the next micro-batch on a side stream while the device computes on this one.
+
+    Targets are allocated on the main stream, and a copy waits for the work queued before it. So
+    however far the host runs ahead, the device holds two inputs, and nothing waits on the host.
+    """
+    main, side = torch.accelerator.current_stream(device), torch.Stream(device)
+    ready = None
+    try:
+        for batch in batches:
+            main.wait_stream(side)  # For `ready`, whose copy is the only one under way.
+            upcoming = batch, _start_copy(batch, device, main, side)
+            if ready is not None:
+                yield ready
+            ready = upcoming
+    finally:
+        main.wait_stream(side)  # Also before an abandoned target is freed.
+    if ready is not None:
+        yield ready
+
+
+def _start_copy(batch: Waiting, device: torch.device, main: Any, side: Any) -> list[Any]:
+    leaves = batch.leaves()
+    sources = {id(leaf): leaf for leaf in leaves if _is_plain_host_tensor(leaf)}
+    others = iter(load([x for x in leaves if id(x) not in sources], device, batch.protect))
+    targets = {key: torch.empty_like(leaf, device=device) for key, leaf in sources.items()}
+    side.wait_stream(main)
+    with side:
+        for key, leaf in sources.items():
+            targets[key].copy_(_pinned(leaf), non_blocking=True)
+    return [targets[id(leaf)] if id(leaf) in sources else next(others) for leaf in leaves]
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    if tensor.is_pinned():
+        return tensor
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
+def _is_plain_host_tensor(leaf: Any) -> bool:
+    return (
+        type(leaf) is Tensor
+        and leaf.is_cpu
+        and leaf.layout == torch.strided
+        and not (leaf.requires_grad or leaf.is_nested)
+    )
