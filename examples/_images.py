@@ -1,0 +1,194 @@
+"""The data sets of the SimCLR example, held in host memory as 8-bit pixels."""
+
+import gzip
+import socket
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from _folder import SUFFIXES, UnreadableImage, read_image, visible_files
+from torch import Tensor
+from torchvision import datasets
+from tqdm import tqdm
+
+DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+DOWNLOADS = Path("data")
+DOWNLOAD_ERRORS = (OSError, RuntimeError, EOFError, HTTPException)
+HELD_OUT_FOLDERS = {"test", "val", "valid", "validation"}
+UNLABELLED = -1
+
+
+class DataError(Exception):
+    """The images cannot be loaded. The message gives the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Images:
+    pixels: Tensor  # [N, C, size, size], uint8
+    labels: Tensor  # [N], for evaluation only; UNLABELLED where there is none
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Images":
+        return Images(self.pixels[rows], self.labels[rows])
+
+
+@dataclass(frozen=True)
+class Data:
+    name: str
+    train: Images
+    test: Images
+    mirror: bool = True  # Whether a mirrored image still shows the same thing.
+
+    def fingerprint(self) -> str:
+        """Changes when the training images do, but not when their folder moves."""
+        pixels = self.train.pixels.contiguous().numpy()
+        return f"{'x'.join(map(str, pixels.shape))} pixels, CRC {zlib.crc32(pixels.data):08x}"
+
+
+def to_float(pixels: Tensor) -> Tensor:
+    return pixels.float() / 127.5 - 1
+
+
+def load(source: str, folder_size: int = 64) -> Data:
+    named = {"fashion-mnist": _fashion_mnist, "cifar10": _cifar10, "digits": _digits}
+    if source in named:
+        return named[source]()
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        raise DataError(f"--data {source} is not a folder, nor one of {', '.join(named)}.")
+    return _folder(folder, folder_size)
+
+
+def _images(pixels: Any, labels: Any) -> Images:
+    """From [N, H, W] or [N, H, W, C]."""
+    array = np.asarray(pixels)
+    array = array[:, None] if array.ndim == 3 else array.transpose(0, 3, 1, 2)
+    tensor = torch.from_numpy(np.array(array, dtype=np.uint8, order="C"))
+    return Images(tensor, torch.tensor(np.asarray(labels), dtype=torch.long))
+
+
+def _fashion_mnist() -> Data:
+    try:
+        return Data("fashion-mnist", _debian("train"), _debian("t10k"))
+    except FileNotFoundError:
+        pass
+    try:
+        return _download("fashion-mnist", datasets.FashionMNIST)
+    except DOWNLOAD_ERRORS as error:
+        print(
+            f"Fashion-MNIST is not installed and its download failed ({_first_line(error)}).\n"
+            "Using scikit-learn's digits instead. For Fashion-MNIST, go online or run "
+            "`apt install dataset-fashion-mnist`."
+        )
+        return _digits()
+
+
+def _debian(part: str) -> Images:
+    def read(name: str, header: int) -> np.ndarray:
+        content = gzip.decompress((DEBIAN_FASHION / f"{part}-{name}-ubyte.gz").read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header)
+
+    return _images(read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8))
+
+
+def _cifar10() -> Data:
+    try:
+        return _download("cifar10", datasets.CIFAR10)
+    except DOWNLOAD_ERRORS as error:
+        raise DataError(
+            f"CIFAR-10 could not be downloaded ({_first_line(error)}). Go online, or put "
+            f"cifar-10-python.tar.gz in {DOWNLOADS.resolve()}."
+        ) from error
+
+
+def _download(name: str, dataset: Callable[..., Any]) -> Data:
+    # torchvision sets no timeout, so a firewall that drops packets would hang the example.
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(20)
+    try:
+        train, test = (dataset(DOWNLOADS, train=part, download=True) for part in (True, False))
+    finally:
+        socket.setdefaulttimeout(timeout)
+    return Data(name, _images(train.data, train.targets), _images(test.data, test.targets))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(":")
+
+
+def _digits() -> Data:
+    from sklearn.datasets import load_digits  # Slow to import, and seldom needed.
+
+    digits = load_digits()
+    small = torch.from_numpy(digits.images)[:, None] * (255 / 16)
+    large = torch.nn.functional.interpolate(small, size=24, mode="bilinear")  # Room to crop.
+    images = _images(large[:, 0].round().numpy(), digits.target)
+    held_out = _every_fifth(images.labels)
+    return Data("digits", images[~held_out], images[held_out], mirror=False)
+
+
+def _every_fifth(labels: Tensor) -> Tensor:
+    """A mask of each class's second, seventh, twelfth... image."""
+    mask = torch.zeros(len(labels), dtype=torch.bool)
+    for label in labels.unique().tolist():
+        if label != UNLABELLED:
+            mask[(labels == label).nonzero()[1::5]] = True
+    return mask
+
+
+def _folder(folder: Path, size: int) -> Data:
+    try:
+        files = list(visible_files(folder))
+    except OSError as error:
+        raise DataError(f"Cannot list {error.filename}: {error.strerror}.") from error
+    paths = [path for path in files if path.suffix.lower() in SUFFIXES]
+    if others := [path for path in files if path.suffix.lower() not in SUFFIXES]:
+        print(f"Ignoring {len(others)} file(s) with no image suffix, such as {others[0]}.")
+    if not paths:
+        raise DataError(f"{folder} holds no images. Looked for {' '.join(sorted(SUFFIXES))}.")
+
+    places = [path.relative_to(folder).parts[:-1] for path in paths]
+    # Wrappers such as photos/photos/cats, left by unpacking an archive, are not classes.
+    while all(places) and len({place[0] for place in places}) == 1:
+        places = [place[1:] for place in places]
+    tops = [place[0].lower() if place else "" for place in places]
+    is_split = "train" in tops and set(tops) <= {"train", *HELD_OUT_FOLDERS}
+    if is_split:
+        places = [place[1:] for place in places]
+    classes = {name: index for index, name in enumerate(sorted({p[0] for p in places if p}))}
+    labels = [classes[place[0]] if place else UNLABELLED for place in places]
+
+    images = _images(_read_all(paths, size), labels)
+    held_out = (
+        torch.tensor([t != "train" for t in tops]) if is_split else _every_fifth(images.labels)
+    )
+    return Data(folder.resolve().name, images[~held_out], images[held_out])
+
+
+def _read_all(paths: list[Path], size: int) -> np.ndarray:
+    """Reads on after a failure, so that one run names all the files to mend."""
+    pixels = np.empty((len(paths), size, size, 3), np.uint8)
+
+    def read(index: int) -> str | None:
+        try:
+            pixels[index] = read_image(paths[index], size)
+        except UnreadableImage as error:
+            return str(error)
+        return None
+
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(read, range(len(paths)))
+        bar = tqdm(results, "reading images", len(paths), leave=False, disable=None)
+        failures = [failure for failure in bar if failure]
+    if failures:
+        heading = f"Cannot read {len(failures)} image(s). Convert, replace or remove:"
+        raise DataError("\n  ".join([heading, *failures]))
+    return pixels

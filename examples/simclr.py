@@ -1,0 +1,141 @@
+"""SimCLR (Chen et al., 2020) with a true batch of 128, two images at a time.
+
+    python examples/simclr.py --compare
+
+`--help` lists the options and docs/simclr.md explains them.
+"""
+
+import copy
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from _checkpoint import CheckpointError, Run
+from _evaluate import evaluate
+from _images import Data, DataError, load
+from _measure import peak_bytes
+from _networks import SimCLR
+from _options import Settings, parse
+from _report import Result, draw, table
+from _views import Views
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import gradcache
+from gradcache.losses import NTXentLoss
+
+# Adds one batch's gradient to the model and returns the loss.
+Method = Callable[[nn.Module, Tensor, Settings], Tensor]
+
+
+def true_batch(model: nn.Module, views: Tensor, settings: Settings) -> Tensor:
+    """Every image is contrasted with the whole batch."""
+    micro_batches = gradcache.split(views, settings.micro_batch)
+    loss_fn = NTXentLoss(temperature=settings.temperature)
+    return gradcache.step(model, micro_batches, loss_fn, batch_norm="micro")
+
+
+def accumulation(model: nn.Module, views: Tensor, settings: Settings) -> Tensor:
+    """The usual workaround. Every image is contrasted with its own micro-batch only."""
+    device = next(model.parameters()).device
+    loss_fn = NTXentLoss(temperature=settings.temperature)
+    losses = []
+    for micro_batch in views.split(settings.micro_batch):
+        loss = loss_fn(*model(micro_batch.to(device))) * len(micro_batch) / len(views)
+        loss.backward()
+        losses.append(loss.detach())
+    return torch.stack(losses).sum()
+
+
+METHODS: dict[str, Method] = {"accumulation": accumulation, "gradcache": true_batch}
+
+
+def learning_rate(step: int, settings: Settings) -> float:
+    """A linear warm-up over the first tenth of the steps, then a cosine decay."""
+    warm_up = settings.steps // 10
+    if step < warm_up:
+        return settings.lr * (step + 1) / warm_up
+    return settings.lr * (1 + math.cos(math.pi * (step - warm_up) / (settings.steps - warm_up))) / 2
+
+
+def train(name: str, run: Run, views: Views, save_every: int, workers: int) -> None:
+    settings = views.settings
+    steps = range(len(run.losses), settings.steps)
+    began = time.perf_counter() - run.seconds
+    bar = tqdm(views.loader(steps, workers), name, settings.steps, initial=steps.start, unit="step")
+    for step, batch in enumerate(bar, steps.start):
+        run.optimizer.param_groups[0]["lr"] = learning_rate(step, settings)
+        run.optimizer.zero_grad()
+        loss = METHODS[name](run.model, batch, settings)
+        run.optimizer.step()
+
+        run.losses.append(loss.item())
+        run.seconds = time.perf_counter() - began
+        bar.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
+        if (step + 1) % save_every == 0 or step + 1 == settings.steps:
+            run.save()
+
+
+def start(path: Path, model: nn.Module, data: Data, settings: Settings, restart: bool) -> Run:
+    optimizer = torch.optim.AdamW(model.parameters(), settings.lr, weight_decay=1e-4)
+    run = Run(path, {**asdict(settings), "data": data.fingerprint()}, model, optimizer)
+    if not restart:
+        run.resume()
+    if run.losses:
+        print(f"{path} holds {len(run.losses)} of {settings.steps} steps; --restart trains anew.")
+    return run
+
+
+def step_memory(method: Method, model: nn.Module, views: Tensor, settings: Settings) -> int:
+    """One step's peak, beyond the weights, their gradients and the waiting batch."""
+    model = copy.deepcopy(model)  # A step moves BatchNorm's running statistics.
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    return peak_bytes(lambda: method(model, views, settings), next(model.parameters()).device)
+
+
+def main(argv: Sequence[str] | None = None) -> dict[str, Result]:
+    settings, args = parse(argv)
+    data = load(args.data, args.image_size)
+    count, channels, size, _ = data.train.pixels.shape
+    if count < settings.batch:
+        raise DataError(f"{data.name} has {count} training image(s): add more, or lower --batch.")
+    title = f"SimCLR on {data.name}: batch {settings.batch}, {settings.micro_batch} at a time"
+    print(f"{title} ({count:,} images, {settings.encoder} encoder, {args.device})")
+
+    torch.manual_seed(settings.seed)
+    untrained = SimCLR(settings.encoder, settings.norm, channels, size).to(args.device)
+    out = args.out or Path("runs", f"simclr-{data.name}-{settings.encoder}-{settings.norm}")
+    out.mkdir(parents=True, exist_ok=True)
+    runs = {
+        name: start(out / f"{name}.pt", copy.deepcopy(untrained), data, settings, args.restart)
+        for name in (METHODS if args.compare else ["gradcache"])
+    }
+
+    views = Views(data, settings)
+    # An accelerator may have room for no more than a micro-batch's views.
+    chunk = max(2 * settings.micro_batch, 2**17 // size**2 if args.device.type == "cpu" else 0)
+    results = {"untrained": Result(evaluate(untrained.encoder, data, chunk))}
+    for name, run in runs.items():
+        train(name, run, views, args.save_every, args.workers)
+        scores = evaluate(run.model.get_submodule("encoder"), data, chunk)
+        peak = step_memory(METHODS[name], run.model, views[0], settings)
+        results[name] = Result(scores, run.losses, run.seconds, peak)
+
+    print(f"\n{table(results)}\n")
+    draw(results, title, out / "report.png")
+    print(f"Curves and nearest neighbours: {out / 'report.png'}")
+    return results
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (DataError, CheckpointError, gradcache.GradCacheError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command, without --restart, resumes from the last checkpoint.")
