@@ -78,13 +78,13 @@ def _start_copy(batch: Waiting, device: torch.device, main: Any, side: Any) -> l
     side.wait_stream(main)
     with side:
         for key, leaf in sources.items():
-            targets[key].copy_(_pinned(leaf), non_blocking=True)
+            # Through `.data`, or the copy would count as a write by the model.
+            targets[key].data.copy_(_pinned(leaf), non_blocking=True)
     return [targets[id(leaf)] if id(leaf) in sources else next(others) for leaf in leaves]
 
 
 def _pinned(tensor: Tensor) -> Tensor:
-    if tensor.is_pinned():
-        return tensor
+    """Always a copy: the device reads it later, when the user may have refilled their buffer."""
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
@@ -93,5 +93,5 @@ def _is_plain_host_tensor(leaf: Any) -> bool:
         type(leaf) is Tensor
         and leaf.is_cpu
         and leaf.layout == torch.strided
-        and not (leaf.requires_grad or leaf.is_nested)
+        and not (leaf.requires_grad or leaf.is_nested or leaf.is_quantized)
     )

@@ -1,0 +1,99 @@
+"""`step` on the toy device: what its meter shows."""
+
+import pytest
+import torch
+from torch import nn
+
+import gradcache
+from tests.devices import scenarios
+from tests.devices.backend import DEVICE, meter
+from tests.devices.streams import MainStream, SideStream, prefetching
+from tests.reference import Apply, coupled, data, mlp
+
+WIDTH = 50_000
+MICRO_BATCH_BYTES = 2 * WIDTH * 8
+
+
+def inputs_held(count):
+    """The peak in micro-batches, for a model whose graph keeps its input and little else."""
+    model = Apply(lambda self, x: self.net(x[:, :4]), net=mlp()).to(DEVICE)
+    meter.reset()
+    before = meter.live
+    gradcache.step(model, gradcache.split(data(2 * count, WIDTH), 2), coupled)
+    return (meter.peak - before) / MICRO_BATCH_BYTES
+
+
+def reads(count):
+    model = mlp(nn.Dropout()).to(DEVICE)
+    meter.reset()
+    gradcache.step(model, data(2 * count, 4).split(2), coupled)
+    return meter.reads
+
+
+def check_the_device_is_a_device():
+    before, host = meter.live, torch.get_rng_state()
+    x = torch.rand(100, device=DEVICE)
+    assert type(x) is torch.Tensor and torch.equal(host, torch.get_rng_state())
+    with pytest.raises(RuntimeError, match="same device"):
+        x + torch.ones(100)
+    view = x[:2]
+    del x
+    assert meter.live == before + 400
+    assert view[0].item() == view.tolist()[0] and meter.reads == 2
+    del view
+    assert meter.live == before
+
+
+def check_one_micro_batch_is_on_the_device():
+    assert 1 <= inputs_held(12) < 1.1
+
+
+def check_two_micro_batches_with_prefetch():
+    with prefetching():
+        assert 2 <= inputs_held(12) < 2.1
+
+
+def check_reads_do_not_grow():
+    assert reads(3) == reads(24) == 2
+    with prefetching():
+        assert reads(3) == reads(24) == 2
+
+
+def check_a_step_leaves_only_gradients():
+    model = mlp(nn.Dropout()).to(DEVICE)
+    before = meter.live
+    gradcache.step(model, data(8, 4).split(2), coupled)
+    assert meter.live - before == sum(p.nbytes for p in model.parameters())
+
+
+def check_running_out_of_memory_is_undone():
+    model, batches = mlp(nn.Dropout()).to(DEVICE), data(8, 4).split(2)
+    gradcache.step(model, batches, coupled)
+    meter.reset()
+    gradcache.step(model, batches, coupled)
+    needed = meter.peak - meter.live
+    for room in range(0, needed, needed // 25):
+        with scenarios.unchanged(DEVICE, model):
+            meter.limit = meter.live + room
+            with pytest.raises(torch.OutOfMemoryError):
+                gradcache.step(model, batches, coupled)
+            meter.limit = None
+    model.zero_grad()
+    scenarios.assert_in_order(DEVICE, model, batches)
+
+
+def check_the_next_copy_overlaps_each_forward():
+    under_way = []
+    model = mlp().to(DEVICE)
+    with prefetching() as side:
+        model.register_forward_pre_hook(lambda *_: under_way.append(len(side.pending)))
+        gradcache.step(model, data(8, 4).split(2), coupled)
+    assert under_way == [1, 1, 1, 0, 1, 1, 0] and side.copies == 7
+
+
+def check_a_missing_wait_would_show():
+    for stream, error in ((MainStream, gradcache.GradCacheError), (SideStream, AssertionError)):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(error):
+            patch.setattr(stream, "wait_stream", lambda *_: None)
+            with prefetching():
+                scenarios.dropout_replays(DEVICE)
