@@ -1,5 +1,6 @@
 """Time and peak tensor memory, for the examples, the tests and the benchmarks."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from itertools import accumulate
@@ -26,6 +27,7 @@ def peak_bytes(run: Callable[[], object], device: torch.device = CPU) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler reports its every move.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
     assert profiler.profiler is not None and profiler.profiler.kineto_results is not None

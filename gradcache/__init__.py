@@ -4,5 +4,6 @@ from gradcache import losses
 from gradcache._batching import group, split
 from gradcache._engine import step
 from gradcache._errors import GradCacheError
+from gradcache._verify import verify
 
-__all__ = ["GradCacheError", "group", "losses", "split", "step"]
+__all__ = ["GradCacheError", "group", "losses", "split", "step", "verify"]

@@ -77,7 +77,7 @@ def _writable(tensor: Tensor) -> bool:
 
 def power_iteration_vectors(modules: Iterable[nn.Module]) -> list[Tensor]:
     """Spectral norm's state, in either API. The full batch advances it once, whatever the data."""
-    vectors = []
+    vectors: list[Tensor] = []
     for module in modules:
         if isinstance(module, _SpectralNorm):
             vectors += module.buffers(recurse=False)

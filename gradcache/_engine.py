@@ -103,5 +103,5 @@ def replay(run: Run, tower: Tower) -> None:
         run.state.random.rewind(batch.random)
         outputs, structure = tower.call(batch, inputs)
         run.check.compare(tower.latents, batch.index, outputs, structure)
-        run.state.backward(*tower.latents.shares(batch.index, outputs))
+        run.state.backward(*tower.latents.shares(batch.index, outputs), run.ends_with(batch))
         del outputs  # With whatever part of the graph the backward pass did not free.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from gradcache import _graph, _tree
+from gradcache import _graph, _rows, _tree
 from gradcache._errors import UsageError
 
 _SELECT = "or return only what the loss needs, with `forward=`."
@@ -41,19 +41,14 @@ class Column:
         return ~same.reshape(len(values), -1).all(dim=1)
 
     def join(self) -> Tensor:
-        pieces = self.pieces
-        if self.shared:
-            joined = pieces[0].clone()
-        elif len({piece.shape[1:] for piece in pieces}) == 1:
-            joined = torch.cat(pieces)
-        else:
-            length = max(piece.shape[1] for piece in pieces)
-            joined = pieces[0].new_zeros(sum(self.rows), length, *pieces[0].shape[2:])
-            for window, piece in zip(joined.split(self.rows), pieces, strict=True):
-                window[:, : piece.shape[1]] = piece
+        joined = self.pieces[0].clone() if self.shared else _rows.concatenate(self.pieces)
         if self.last_trainable is not None:
             self.is_finite = joined.isfinite().all()
-        # The gradient takes this dtype, and small values underflow in half precision.
+        return self.widen(joined)
+
+    @staticmethod
+    def widen(joined: Tensor) -> Tensor:
+        """The cached gradient takes the latents' dtype, and would underflow in half precision."""
         is_half = joined.dtype in (torch.float16, torch.bfloat16)
         return joined.float() if is_half and is_autocast_on(joined.device.type) else joined
 
@@ -201,11 +196,12 @@ def _is_masked(column: Column, columns: list[Column]) -> bool:
 def _is_broadcast(column: Column, columns: list[Column], input_rows: list[int | None]) -> bool:
     """Whether this is a constant that only looks like rows: a scale of shape [1], prototypes."""
     rows = column.rows
+    embeddings = (c for c in columns if not c.shared and c.pieces[0].is_floating_point())
     return (
         len({piece.shape for piece in column.pieces}) == 1
         and (rows[0] == 1 or column.last_trainable is not None)
         and rows != input_rows
-        and any(not other.shared and other.rows != rows for other in columns)
+        and any(other.rows != rows for other in embeddings)
         and not column.varies().any()
     )
 

@@ -60,7 +60,7 @@ class Reach:
                 *value._forward_pre_hooks.values(),
                 *value._forward_hooks.values(),
                 *[item for key, item in vars(value).items() if key not in _MODULE_INTERNALS],
-                *_methods(type(value)),
+                *_methods(type(value)),  # type: ignore[arg-type]
             ]
         if isinstance(value, types.FunctionType):
             return self._variables(value)

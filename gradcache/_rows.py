@@ -1,9 +1,10 @@
-"""Which parts of a nested batch hold one entry for each sample, and how to cut them."""
+"""Which parts of a nested batch hold one entry for each sample, and how to cut and join them."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradcache import _tree
@@ -131,3 +132,47 @@ def _is_sequence(value: Any) -> bool:
 
 def _array_sizes(value: Any) -> set[int]:
     return {leaf.shape[0] for leaf in _tree.flatten(value)[0] if _is_array(leaf)}
+
+
+def concatenate(pieces: Sequence[Tensor]) -> Tensor:
+    """Join rows. Where the second dimension differs, it is padded on the right with zeros."""
+    if len({piece.shape[1:] for piece in pieces}) == 1:
+        return torch.cat(list(pieces))
+    length = max(piece.shape[1] for piece in pieces)
+    joined = pieces[0].new_zeros(sum(map(len, pieces)), length, *pieces[0].shape[2:])
+    for start, piece in zip(accumulate(map(len, pieces), initial=0), pieces, strict=False):
+        joined[start : start + len(piece), : piece.shape[1]] = piece
+    return joined
+
+
+def join(batches: Sequence[Any]) -> Any:
+    """The inverse of `cut`, or None if these micro-batches do not make one batch."""
+    try:
+        sizes = [count(batch) for batch in batches]
+        return _join(batches, "batch", sizes)
+    except (ValueError, RuntimeError, TypeError, IndexError, AttributeError):
+        return None
+
+
+def _join(pieces: Sequence[Any], path: str, sizes: Sequence[int]) -> Any:
+    first = pieces[0]
+    lengths = [_length(piece, path, size) for piece, size in zip(pieces, sizes, strict=True)]
+    is_constant = all(piece is first for piece in pieces) and set(lengths) <= {1, None}
+    if isinstance(first, Samples) or (lengths == list(sizes) and not is_constant):
+        if isinstance(first, Tensor):
+            return torch.cat(list(pieces))
+        if _is_array(first):
+            return first.__array_namespace__().concat(pieces)
+        return type(first)(item for piece in pieces for item in piece)
+    contents = [_tree.items(piece) for piece in pieces]
+    if contents[0] is None:
+        if is_constant or all(bool(same) for piece in pieces for same in _flat(piece == first)):
+            return first
+        raise ValueError("A constant differs between the micro-batches.")
+    keys = contents[0][0]
+    columns = zip(*(content[1] if content else () for content in contents), strict=True)
+    return _tree.build(type(first), keys, [_join(column, "part", sizes) for column in columns])
+
+
+def _flat(value: Any) -> Any:
+    return value.reshape(-1) if hasattr(value, "reshape") else [value]

@@ -15,7 +15,7 @@ from gradcache._errors import UsageError
 from gradcache._reach import Reach
 from gradcache._side_channels import refuse_side_channels
 from gradcache._state import State
-from gradcache._tower import Forward, make_towers
+from gradcache._tower import Forward, MicroBatch, make_towers
 from gradcache._unsupported import refuse_unsupported
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Run:
         self.training = torch.is_grad_enabled()
         self.scaler = options.scaler if options.scaler and options.scaler.is_enabled() else None
         self.towers = make_towers(model, batches, options.forward, options.device)
-        self._has_towers = isinstance(model, (tuple, list))
+        self.has_towers = isinstance(model, (tuple, list))
         for tower in self.towers:
             refuse_unsupported(tower, options.batch_norm)
         self.state = State(
@@ -69,7 +69,7 @@ class Run:
         """The loss of the joined outputs, once it is known that its gradient can be right."""
         clock = _graph.clock()
         outputs = tuple(tower.join() for tower in self.towers)
-        loss = call_loss(self.loss_fn, outputs if self._has_towers else outputs[0])
+        loss = call_loss(self.loss_fn, outputs if self.has_towers else outputs[0])
         finite = self.training and self.scaler is None  # An overflow is the scaler's to find.
         check_latents([tower.latents for tower in self.towers], loss, finite)
         if self.training:
@@ -81,6 +81,15 @@ class Run:
                 )
             refuse_side_channels(self.state.survey([loss], clock).borrowed, self.towers, clock)
         return loss
+
+    def ends_with(self, batch: MicroBatch) -> bool:
+        """Whether no backward pass follows this replay's, so that it can free a shared graph."""
+        tower = self.towers[-1]
+        return (
+            batch.index == len(tower.batches) - 2
+            and batch is tower.batches[-2]
+            and not any(tower.proxies for tower in self.towers)
+        )
 
     def track(self, items: Iterable[T], label: str, like: Any) -> Iterable[T]:
         """The progress bar, if wanted: over `items`, and as long as `like` if that is known."""

@@ -29,8 +29,8 @@ class State:
         self.random = Randomness((g for reach in reaches for g in reach.generators), devices)
         self.gradients = Gradients()
         self.buffers = Buffers(self.modules)
-        self._leaves = [leaf for leaf in leaves if not (is_lazy(leaf) or leaf.is_inference())]
-        self._versions = [leaf._version for leaf in self._leaves]
+        self.leaves = [leaf for leaf in leaves if not (is_lazy(leaf) or leaf.is_inference())]
+        self._versions = [leaf._version for leaf in self.leaves]
         self._modes = [getattr(module, "training", None) for module in self.modules]
         kinds = {"cpu", *(device.type for device in devices)}
         self._autocast = [kind for kind in kinds if is_autocast_on(kind)]
@@ -39,19 +39,22 @@ class State:
 
     def __enter__(self) -> "State":
         if torch.is_grad_enabled():
-            self.gradients.watch(self._leaves)
+            self.gradients.watch(self.leaves)
             # Weights that autocast cast under `no_grad` have no graph on some versions of torch.
             torch.clear_autocast_cache()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, _: TracebackType | None) -> None:
         if error is not None:
-            self.gradients.restore()
-            self.buffers.restore()
-            self.random.restore(self.random.start)
-            for module, mode in zip(self.modules, self._modes, strict=True):
-                if mode is not None and module.training != mode:
-                    module.training = mode
+            self.roll_back()
+
+    def roll_back(self) -> None:
+        self.gradients.restore()
+        self.buffers.restore()
+        self.random.restore(self.random.start)
+        for module, mode in zip(self.modules, self._modes, strict=True):
+            if mode is not None and module.training != mode:
+                module.training = mode
 
     def mark(self, first: bool) -> Buffers:
         """The buffers as they are now. Before the first tower, the rollback's copy serves."""
@@ -71,9 +74,9 @@ class State:
         self._shares_graph |= bool(graph.borrowed)
         return graph
 
-    def backward(self, roots: list[Tensor], grads: list[Any]) -> None:
+    def backward(self, roots: list[Tensor], grads: list[Any], last: bool = False) -> None:
         """A backward pass as plain training runs it: outside autocast, freeing what it can."""
-        retain = self._shares_graph
+        retain = self._shares_graph and not last
         if self._backward_random is not None:
             self.random.restore(self._backward_random)
         if self._autocast:
@@ -92,8 +95,7 @@ class State:
         if pairs:
             roots, grads = map(list, zip(*pairs, strict=True))
             self.gradients.watch(Graph(roots, since=0).leaves)
-            self._shares_graph = False  # Nothing follows.
-            self.backward(roots, grads)
+            self.backward(roots, grads, last=True)
         self.gradients.deliver()
 
     @contextmanager
@@ -102,7 +104,7 @@ class State:
         random, buffers = self.random.capture(), Buffers(self.modules)
         if random != before_backward:  # Gradient noise, say: it continues a stream of its own.
             self._backward_random = random
-        versions = zip(self._leaves, self._versions, strict=True)
+        versions = zip(self.leaves, self._versions, strict=True)
         written = Values(leaf for leaf, version in versions if leaf._version != version)
         yield
         self.random.restore(self._backward_random or random)

@@ -49,8 +49,9 @@ def build(kind: Any, keys: Sequence[Any], values: list[Any]) -> Any:
     if issubclass(kind, Mapping):
         if kind is dict or issubclass(kind, defaultdict):
             return contents
+        mapping: Any = kind
         try:
-            return kind(**contents) if dataclasses.is_dataclass(kind) else kind(contents)
+            return mapping(**contents) if dataclasses.is_dataclass(kind) else mapping(contents)
         except TypeError:  # A constructor of its own; the call rule needs only the keys.
             return contents
     instance = kind.__new__(kind)

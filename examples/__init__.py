@@ -1,0 +1,1 @@
+"""Runnable examples. A package, so that the tests can import them."""

@@ -1,0 +1,185 @@
+"""Runs of one model and batch in several ways, each undone afterwards."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcache import _rows, _tree
+from gradcache._buffers import Values, power_iteration_vectors
+from gradcache._calling import call_loss
+from gradcache._engine import step
+from gradcache._run import Models, Options, Run
+from gradcache._tower import Tower, make_towers
+
+
+@dataclass
+class Outcome:
+    loss: Tensor
+    grads: dict[str, Tensor | None]
+    buffers: dict[str, Tensor]
+    is_random: bool = False
+    is_stateful: bool = False
+
+
+class Trial:
+    def __init__(
+        self, model: Models, batches: Any, loss_fn: Callable[..., Tensor], options: dict[str, Any]
+    ) -> None:
+        self.model, self.loss_fn = model, loss_fn
+        self.options = {**options, "scaler": None}  # It would only multiply both sides.
+        settings = Options(**self.options)
+        towers = make_towers(model, batches, settings.forward, settings.device)
+        self.streams = [[_cut_off(batch) for batch in tower.source] for tower in towers]
+        self.device = towers[0].device or torch.device("cpu")
+        state = self._run(self.streams, batch_norm="micro").state
+        self.modules, self.leaves = state.modules, state.leaves
+        self._norms = [m for m in self.modules if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        self.has_micro_statistics = settings.batch_norm == "micro" and any(
+            norm.training or norm.running_mean is None for norm in self._norms
+        )
+        parts = {
+            f"tower {index}: " if towers[1:] else "": t.model for index, t in enumerate(towers)
+        }
+        self._parts = {**parts, "loss: ": loss_fn} if isinstance(loss_fn, nn.Module) else parts
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {leaf.dtype for leaf in self.leaves if leaf.is_floating_point() or leaf.is_complex()}
+
+    def step(self) -> Outcome:
+        with self.undone(self.streams):
+            return self._outcome(
+                step(self.model, self._batches(self.streams), self.loss_fn, **self.options)
+            )
+
+    def in_order(self) -> Outcome:
+        """Plain autograd on each micro-batch in turn."""
+        return self._plain(self.streams)
+
+    def full_batch(self) -> Outcome | None:
+        """Plain autograd on the joined micro-batches, if they can be joined."""
+        joined = [_rows.join(stream) for stream in self.streams]
+        return (
+            None if any(batch is None for batch in joined) else self._plain([[b] for b in joined])
+        )
+
+    def _plain(self, streams: list[list[Any]]) -> Outcome:
+        with self.undone(streams) as run:
+            before = self._state_buffers()
+            outputs = tuple(self.forward(run, tower) for tower in run.towers)
+            is_random = run.state.random.capture() != run.state.random.start
+            after = self._state_buffers()
+            loss = call_loss(self.loss_fn, outputs if run.has_towers else outputs[0])
+            run.state.survey([loss], since=0)
+            if loss.requires_grad:
+                run.state.backward([loss], [None])
+            outcome = self._outcome(loss)
+        outcome.is_random = is_random
+        outcome.is_stateful = len(before) != len(after) or not all(map(torch.equal, before, after))
+        return outcome
+
+    @staticmethod
+    def forward(run: Run, tower: Tower) -> Any:
+        """A tower's joined output, with every graph kept."""
+        tower.begin(run.state.buffers)
+        outputs = []
+        for batch, inputs in tower.feed(tower.read()):
+            run.state.record(batch, inputs)
+            leaves, structure = tower.call(batch, inputs)
+            tower.latents.add(leaves, structure)
+            outputs.append(leaves)
+        tower.join()  # Checks the outputs, and finds out which are shared.
+        joined = list(outputs[-1])
+        for position, column in tower.latents.columns.items():
+            if not column.shared:
+                rows = [leaves[position] for leaves in outputs]
+                joined[position] = column.widen(_rows.concatenate(rows))
+        return _tree.unflatten(joined, tower.latents.structure)
+
+    @contextmanager
+    def undone(self, streams: list[list[Any]]) -> Iterator[Run]:
+        """Start from no gradients, and undo more than a rollback does: weights and attributes."""
+        with torch.enable_grad():
+            run = self._run(streams, batch_norm="micro")
+            attributes = [vars(module).copy() for module in self.modules]
+            weights = Values(self.leaves)
+            try:
+                run.state.gradients.watch(self.leaves)  # Takes their hooks off, too.
+                for leaf in self.leaves:
+                    if leaf.requires_grad:
+                        leaf.grad = None
+                yield run
+            finally:
+                run.state.roll_back()
+                weights.restore()
+                for module, saved in zip(self.modules, attributes, strict=True):
+                    vars(module).clear()
+                    vars(module).update(saved)
+
+    @contextmanager
+    def in_float64(self) -> Iterator[None]:
+        buffers = (b for module in self.modules for b in module.buffers(recurse=False))
+        originals = {tensor: tensor.data for tensor in (*self.leaves, *buffers)}
+        grads = [(leaf, leaf.grad) for leaf in self.leaves]
+        streams, default = self.streams, torch.get_default_dtype()
+        try:
+            for leaf, _ in grads:
+                leaf.grad = None
+            for tensor, data in originals.items():
+                tensor.data = _double(data)
+            self.streams = [[_tree.map_tensors(_double, b) for b in stream] for stream in streams]
+            torch.set_default_dtype(torch.float64)
+            with torch.autocast(self.device.type, enabled=False):
+                yield
+        finally:
+            torch.set_default_dtype(default)
+            self.streams = streams
+            for tensor, data in originals.items():
+                tensor.data = data
+            for leaf, grad in grads:
+                leaf.grad = grad
+
+    def _batches(self, streams: list[list[Any]]) -> Any:
+        return streams if isinstance(self.model, (tuple, list)) else streams[0]
+
+    def _run(self, streams: list[list[Any]], **overrides: Any) -> Run:
+        options = Options(**{**self.options, **overrides})
+        return Run(self.model, self._batches(streams), self.loss_fn, options)
+
+    def _state_buffers(self) -> list[Tensor]:
+        """Copies of the buffers that `step` advances once for each micro-batch."""
+        once = set(power_iteration_vectors(self.modules))
+        return [
+            buffer.detach().to_dense().nan_to_num()
+            for module in self.modules
+            if module not in self._norms
+            for buffer in module.buffers(recurse=False)
+            if buffer not in once
+        ]
+
+    def _outcome(self, loss: Tensor) -> Outcome:
+        names: dict[Tensor, str] = {}
+        buffers = {}
+        for prefix, part in self._parts.items():
+            for name, parameter in part.named_parameters():
+                names.setdefault(parameter, prefix + name)
+            buffers |= {prefix + name: b.detach().clone() for name, b in part.named_buffers()}
+        for index, leaf in enumerate(self.leaves):
+            names.setdefault(leaf, f"tensor {index} of shape {list(leaf.shape)}")
+        grads = {name: leaf.grad for leaf, name in names.items() if leaf.requires_grad}
+        return Outcome(loss.detach(), grads, buffers)
+
+
+def _cut_off(batch: Any) -> Any:
+    """Backward passes must not reach, and free, the graph that made an input."""
+    return _tree.map_tensors(lambda x: x.detach() if x.requires_grad else x, batch)
+
+
+def _double(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+    return tensor
