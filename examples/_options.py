@@ -20,8 +20,8 @@ class Settings:
     batch: int = 128
     micro_batch: int = 2
     steps: int = 250
-    lr: float = 2e-3
-    temperature: float = 0.1
+    lr: float = 3e-3
+    temperature: float = 0.025  # In a run this short, a sharp loss learns faster.
     seed: int = 0
 
 
