@@ -37,11 +37,12 @@ def tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
 
 
 def fetch(values: Sequence[Tensor]) -> list[Any]:
-    """Bring 0-d tensors to the host in one transfer."""
-    if not values:
-        return []
-    device = next((value.device for value in values if not value.is_cpu), values[0].device)
-    return torch.stack([value.to(device, non_blocking=True) for value in values]).tolist()
+    """Bring 0-d tensors to the host, in one transfer from each device."""
+    fetched = {
+        device: iter(torch.stack([value for value in values if value.device == device]).tolist())
+        for device in {value.device for value in values}
+    }
+    return [next(fetched[value.device]) for value in values]
 
 
 def check_latents(caches: Sequence[Latents], loss: Tensor, finite: bool) -> None:

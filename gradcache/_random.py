@@ -32,7 +32,7 @@ class Randomness:
             defaults.append(numpy.mtrand._rand)
         for generator in {id(each): each for each in (*defaults, *generators)}.values():
             self._add(_source(generator))
-        for device in devices:
+        for device in (*devices, *_accelerator_in_use()):
             self.include(device)
 
     def include(self, device: torch.device) -> None:
@@ -68,6 +68,15 @@ class Randomness:
     def restore(self, state: RandomState) -> None:
         for source, entry in zip(self._sources, state, strict=False):
             source.set(entry)
+
+
+def _accelerator_in_use() -> list[torch.device]:
+    """A forward or a loss may draw on a device that holds none of its parameters or inputs."""
+    accelerator = torch.accelerator.current_accelerator()
+    module = None if accelerator is None else torch.get_device_module(accelerator)
+    if accelerator is None or not getattr(module, "is_initialized", lambda: False)():
+        return []
+    return [torch.device(accelerator.type, torch.accelerator.current_device_index())]
 
 
 def is_generator(value: Any) -> bool:
