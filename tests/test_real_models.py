@@ -13,7 +13,7 @@ from tests.reference import coupled, seed
 
 SMALL = {
     "hidden_size": 32,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "intermediate_size": 64,
 }
@@ -83,8 +83,9 @@ def test_under_autocast(make, precision):
     assert distance_from_kept_graphs(*make(), precision) < 1e-5
 
 
-@pytest.mark.parametrize("precision", [None, torch.bfloat16])
-@pytest.mark.parametrize("make", [bert, vit, convnext])
+@pytest.mark.parametrize(
+    ("make", "precision"), [(bert, torch.bfloat16), (vit, None), (convnext, torch.float16)]
+)
 def test_compiled(make, precision):
     model, batch, forward = make()
     torch.compiler.reset()

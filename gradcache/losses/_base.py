@@ -2,36 +2,34 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, final
 
 import torch
 from torch import Tensor, nn
 
 from gradcache._errors import UsageError
+from gradcache.losses import _stripes as stripes
+from gradcache.losses._batch import Batch
 from gradcache.losses._features import (
     Features,
+    check_vectors,
     count_rows,
-    describe,
     dot_products,
     parts,
     prepare,
     score_dtype,
-    take,
     without_autocast,
 )
+from gradcache.losses._fused import formulas
 from gradcache.losses._masked import masked_mean
-from gradcache.losses._pairs import Keys, Matching, Pairs, match
-from gradcache.losses._recompute import recomputed
+from gradcache.losses._pairs import Keys, Pairs, match
 from gradcache.losses._temperature import (
     MAX_SCALE,
-    call_temperature,
+    from_logit_bias,
     from_logit_scale,
     positive_number,
-    running_temperature,
+    running_batch,
 )
-
-_TILE_SIZE = 256
 
 
 class ContrastiveLoss(nn.Module):
@@ -48,18 +46,21 @@ class ContrastiveLoss(nn.Module):
     tensor(1.2000)
 
     Args:
-        temperature: What scores are divided by; the initial value if `learnable`.
+        temperature: What scores are divided by; the initial value if `learnable`. Each loss has
+            a default of its own; here it is 0.07.
         learnable: Train `log_scale`, the logarithm of 1 / temperature. As in CLIP, the scale is
             clamped at 100.
         normalize: Scale embeddings to unit length, so that scores are cosines.
-        tile_size: How many anchors are scored at once. It changes memory and speed only.
+        tile_size: How many rows are scored at once. It changes memory and speed only.
     """
 
     log_scale: nn.Parameter | None
+    _default_temperature = 0.07
+    _stripe = 256  # anchors scored at once, unless `tile_size` is given
 
     def __init__(
         self,
-        temperature: float = 0.07,
+        temperature: float | None = None,
         *,
         learnable: bool = False,
         normalize: bool = True,
@@ -75,14 +76,13 @@ class ContrastiveLoss(nn.Module):
         self.tile_size = tile_size
         # Checkpoints depend on this name, meaning and shape. FSDP2 refuses 0-d parameters.
         self.register_parameter("log_scale", nn.Parameter(torch.zeros(1)) if learnable else None)
-        self.temperature = temperature
+        self.temperature = self._default_temperature if temperature is None else temperature
 
     @property
     def temperature(self) -> Tensor:
         """A 0-d tensor. Inside a hook it is the call's: 1 / `logit_scale` if that was given."""
-        running = running_temperature(self)
-        if running is not None:
-            return running
+        if (batch := running_batch(self)) is not None:
+            return batch.temperature
         if self.log_scale is None:
             return self._own_temperature(torch.float64, torch.device("cpu"))
         return self._own_temperature(score_dtype([self.log_scale]), self.log_scale.device)
@@ -106,17 +106,7 @@ class ContrastiveLoss(nn.Module):
 
     def similarity(self, anchors: Any, candidates: Any) -> Tensor:
         """Hook: `[len(anchors), len(candidates)]` scores, each a function of its own two rows."""
-        for side in (anchors, candidates):
-            if not isinstance(side, Tensor) or side.ndim != 2:
-                raise UsageError(
-                    f"The default similarity takes [rows, width] tensors, but got {describe(side)}."
-                    " Pool each sample to one vector, or override `similarity`."
-                )
-        if anchors.shape[1] != candidates.shape[1]:
-            raise UsageError(
-                f"The embeddings have widths {anchors.shape[1]} and {candidates.shape[1]}. "
-                "Project them to the same width, or override `similarity`."
-            )
+        check_vectors(anchors, candidates)
         return dot_products(anchors, candidates)
 
     def anchor_loss(self, scores: Tensor, pairs: Pairs) -> Tensor:
@@ -140,6 +130,7 @@ class ContrastiveLoss(nn.Module):
         ids: Keys | None = None,
         symmetric: bool = False,
         logit_scale: Tensor | float | None = None,
+        logit_bias: Tensor | float | None = None,
     ) -> Tensor:
         """The mean of `anchor_loss` over the anchors that have a positive; 0 if none has.
 
@@ -154,6 +145,7 @@ class ContrastiveLoss(nn.Module):
             ids: In the same form. Samples with equal ids are never each other's negatives.
             symmetric: Average with the loss of the transposed scores (without `negatives`).
             logit_scale: Replaces 1 / temperature for this call.
+            logit_bias: Replaces the bias of a loss that has one.
         """
         rows = count_rows(anchors, "anchors")
         device = parts(anchors)[0].device
@@ -172,74 +164,49 @@ class ContrastiveLoss(nn.Module):
                 temperature = self._own_temperature(dtype, device)
             else:
                 temperature = from_logit_scale(logit_scale, dtype, device)
+            if logit_bias is None:
+                logit_bias = self._own_bias(logit_scale is not None)
+            bias = None if logit_bias is None else from_logit_bias(logit_bias, dtype, device)
             anchors = prepare(anchors, dtype, self.normalize)
-            candidates = (
-                anchors if candidates is None else prepare(candidates, dtype, self.normalize)
-            )
+            candidates = None if candidates is None else prepare(candidates, dtype, self.normalize)
             negatives = None if negatives is None else prepare(negatives, dtype, self.normalize)
 
-        def score_rows(rows: slice | Tensor) -> Tensor:
-            tile = take(anchors, rows)
-            scores = self._scores(tile, candidates)
-            if negatives is None:
-                return scores
-            return torch.cat([scores, self._scores(tile, negatives)], dim=1)
-
-        def score_columns(columns: slice | Tensor) -> Tensor:
-            # Not `similarity(candidates, anchors)`, which differs for an asymmetric similarity.
-            return self._scores(anchors, take(candidates, columns)).T
-
-        tiled_mean = self._tiled_mean
-        if torch.compiler.is_compiling():  # it cannot trace a tile's per-call temperature
-            tiled_mean = torch.compiler.disable(tiled_mean)
-        loss = tiled_mean(score_rows, matching, temperature)
-        if symmetric:
-            loss = (loss + tiled_mean(score_columns, matching.transposed(), temperature)) / 2
-        return loss
+            batch = Batch(
+                anchors,
+                candidates,
+                negatives,
+                matching,
+                symmetric,
+                temperature,
+                bias,
+                self.tile_size,
+            )
+            if torch.compiler.is_compiling():  # it cannot trace the tiles' loops and contexts
+                return torch.compiler.disable(self._mean)(batch)
+            return self._mean(batch)
 
     def extra_repr(self) -> str:
         if self.log_scale is not None:
             return f"learnable=True, normalize={self.normalize}"
         return f"temperature={self._fixed_temperature}, normalize={self.normalize}"
 
-    def _tiled_mean(
-        self, score: Callable[[slice | Tensor], Tensor], matching: Matching, temperature: Tensor
-    ) -> Tensor:
-        def tile(rows: slice, index: Tensor) -> Tensor:
-            # Entered here, not by the caller, because the backward pass runs this function too.
-            with without_autocast(index.device), call_temperature(self, temperature):
-                scores = score(rows if matching.complete else index)  # a slice copies nothing
-                losses = self.anchor_loss(scores, Pairs(matching, index))
-            self._check_shape("anchor_loss", losses, [len(index)], "one loss for each anchor")
-            return losses
+    def _mean(self, batch: Batch) -> Tensor:
+        formula = FORMULAS.get(getattr(self.anchor_loss, "__func__", None))
+        if formula is None or not self._scores_as_built_in():
+            return stripes.mean(self, batch, foreign=True)
+        for side in (batch.candidates, batch.negatives):
+            check_vectors(batch.anchors, batch.anchors if side is None else side)
+        loss = formula(batch)
+        return stripes.mean(self, batch, foreign=False) if loss is None else loss
 
-        index = matching.anchors_with_a_positive()
-        size = self.tile_size or _TILE_SIZE
-        if len(index) <= size:
-            return tile(slice(None), index).sum() / max(len(index), 1)
+    def _scores_as_built_in(self) -> bool:
+        return (
+            getattr(self.similarity, "__func__", None) is _SIMILARITY
+            and type(self).temperature is ContrastiveLoss.temperature
+        )
 
-        hooks = self if self._overrides_mathematics() else None
-        losses = []
-        for start in range(0, len(index), size):
-            rows = slice(start, start + size)
-            if torch.is_grad_enabled():
-                losses.append(recomputed(partial(tile, rows), index[rows], hooks))
-            else:
-                losses.append(tile(rows, index[rows]))
-        return torch.cat(losses).mean()
-
-    def _scores(self, anchors: Features, candidates: Features) -> Tensor:
-        scores = self.similarity(anchors, candidates)
-        shape = [len(parts(anchors)[0]), len(parts(candidates)[0])]
-        self._check_shape("similarity", scores, shape, "one score for each anchor and candidate")
-        return scores
-
-    def _check_shape(self, hook: str, result: object, shape: list[int], meaning: str) -> None:
-        if not isinstance(result, Tensor) or list(result.shape) != shape:
-            raise UsageError(
-                f"{type(self).__name__}.{hook} must return {meaning}, shape {shape}, but returned "
-                f"{describe(result)}. Leave the mean over anchors to the base class."
-            )
+    def _own_bias(self, has_logit_scale: bool) -> Tensor | float | None:
+        return None
 
     def _own_temperature(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         if self.log_scale is None:
@@ -249,8 +216,9 @@ class ContrastiveLoss(nn.Module):
         inside = log_scale <= math.log(MAX_SCALE)
         return log_scale.to(device, dtype).where(inside.to(device), math.log(MAX_SCALE)).neg().exp()
 
-    def _overrides_mathematics(self) -> bool:
-        return any(
-            getattr(getattr(self, hook), "__func__", None) is not getattr(ContrastiveLoss, hook)
-            for hook in ("similarity", "anchor_loss")
-        )
+
+_SIMILARITY = ContrastiveLoss.similarity
+# The fused equivalent of each built-in `anchor_loss`. An override is not in here, so is never fused.
+FORMULAS: dict[object, Callable[[Batch], Tensor | None]] = {
+    ContrastiveLoss.anchor_loss: formulas.cross_entropy
+}

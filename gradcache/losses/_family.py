@@ -1,11 +1,15 @@
-"""The built-in losses."""
+"""The softmax losses over one vector for each sample."""
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from gradcache._errors import UsageError
-from gradcache.losses._base import ContrastiveLoss
-from gradcache.losses._features import describe
+from gradcache.losses._base import FORMULAS, ContrastiveLoss
+from gradcache.losses._features import count_rows, describe
+from gradcache.losses._fused import formulas
+from gradcache.losses._masked import masked_logsumexp, masked_mean
+from gradcache.losses._pairs import Pairs
 
 
 class CLIPLoss(ContrastiveLoss):
@@ -31,6 +35,37 @@ class CLIPLoss(ContrastiveLoss):
         )
 
 
+class InfoNCELoss(ContrastiveLoss):
+    """Cross-entropy from each query to all passages, as in DPR (Karpukhin et al., 2020): the mean.
+
+    Row i of `positive` matches row i of `query`. `negatives` is `[M, D]` or `[N, K, D]`; either way
+    every query meets all of them. Pairs with equal `ids` are not each other's negatives.
+
+    >>> InfoNCELoss(temperature=1.0)(torch.eye(2), torch.eye(2), -torch.eye(2))
+    tensor(0.6265)
+    """
+
+    _default_temperature = 0.05
+
+    def forward(
+        self,
+        query: Tensor,
+        positive: Tensor,
+        negatives: Tensor | None = None,
+        *,
+        ids: Tensor | None = None,
+        logit_scale: Tensor | float | None = None,
+    ) -> Tensor:
+        if isinstance(negatives, Tensor) and negatives.ndim == 3:
+            if len(negatives) != count_rows(query, "queries"):
+                raise UsageError(
+                    f"There are {len(query)} queries, but `negatives` is {describe(negatives)}. "
+                    "Pass [queries, K, width], or any number of negatives as [M, width]."
+                )
+            negatives = rearrange(negatives, "query k width -> (query k) width")
+        return self.contrast(query, positive, negatives=negatives, ids=ids, logit_scale=logit_scale)
+
+
 class NTXentLoss(ContrastiveLoss):
     """The loss of SimCLR (Chen et al., 2020), averaged over every row of every view.
 
@@ -41,15 +76,7 @@ class NTXentLoss(ContrastiveLoss):
     tensor(0.5514)
     """
 
-    def __init__(
-        self,
-        temperature: float = 0.5,
-        *,
-        learnable: bool = False,
-        normalize: bool = True,
-        tile_size: int | None = None,
-    ) -> None:
-        super().__init__(temperature, learnable=learnable, normalize=normalize, tile_size=tile_size)
+    _default_temperature = 0.5
 
     def forward(
         self, *views: Tensor, ids: Tensor | None = None, logit_scale: Tensor | float | None = None
@@ -64,3 +91,51 @@ class NTXentLoss(ContrastiveLoss):
                 "`loss(view_a, view_b)`, where row i of each view shows sample i."
             )
         return self.contrast(torch.cat(views), views=len(views), ids=ids, logit_scale=logit_scale)
+
+
+class DCLLoss(NTXentLoss):
+    """Decoupled contrastive learning (Yeh et al., 2022): NT-Xent without positives in the sum.
+
+    The mean over every row of every view. An anchor without negatives keeps its positive term.
+
+    >>> DCLLoss(temperature=1.0)(torch.eye(2), torch.eye(2))
+    tensor(-0.3069)
+    """
+
+    _default_temperature = 0.1
+
+    def anchor_loss(self, scores: Tensor, pairs: Pairs) -> Tensor:
+        logits = scores / self.temperature
+        return masked_logsumexp(logits, pairs.negative) - masked_mean(logits, pairs.positive)
+
+
+FORMULAS[DCLLoss.anchor_loss] = formulas.decoupled
+
+
+class SupConLoss(ContrastiveLoss):
+    """Supervised contrastive learning (Khosla et al., 2020), with the sum outside the logarithm.
+
+    `embeddings` is `[N, D]` or `[N, views, D]`, and `labels` is `[N]`. The mean is over the anchors
+    that have a positive. Samples with equal `ids` are not each other's negatives.
+
+    >>> SupConLoss(temperature=1.0)(torch.eye(3), torch.tensor([0, 0, 1]))
+    tensor(0.6931)
+    """
+
+    _default_temperature = 0.1
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        *,
+        ids: Tensor | None = None,
+        logit_scale: Tensor | float | None = None,
+    ) -> Tensor:
+        views = 1
+        if isinstance(embeddings, Tensor) and embeddings.ndim == 3:
+            views = embeddings.shape[1]
+            embeddings = rearrange(embeddings, "sample view width -> (view sample) width")
+        return self.contrast(
+            embeddings, views=views, labels=labels, ids=ids, logit_scale=logit_scale
+        )

@@ -47,6 +47,20 @@ def count_rows(features: Features, name: str) -> int:
     return len(tensors[0])
 
 
+def check_vectors(anchors: Any, candidates: Any) -> None:
+    for side in (anchors, candidates):
+        if not isinstance(side, Tensor) or side.ndim != 2:
+            raise UsageError(
+                f"The default similarity takes [rows, width] tensors, but got {describe(side)}."
+                " Pool each sample to one vector, or override `similarity`."
+            )
+    if anchors.shape[1] != candidates.shape[1]:
+        raise UsageError(
+            f"The embeddings have widths {anchors.shape[1]} and {candidates.shape[1]}. "
+            "Project them to the same width, or override `similarity`."
+        )
+
+
 def take(features: Features, rows: slice | Tensor) -> Features:
     if isinstance(rows, slice) and rows == slice(None):
         return features
@@ -62,7 +76,7 @@ def score_dtype(sides: Iterable[Features]) -> torch.dtype:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Half-precision cosines are too coarse: at a scale of 100, bf16 logits are off by 0.2."""
-    if torch.amp.is_autocast_available(device.type):
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
 

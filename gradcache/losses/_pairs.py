@@ -18,20 +18,42 @@ Keys = Tensor | tuple[Tensor, Tensor]
 class Matching:
     """The whole batch's pair structure, in linear memory. Each pair is (anchors', candidates')."""
 
-    labels: tuple[Tensor, Tensor]  # equal labels make a positive
-    ids: tuple[Tensor, Tensor] | None  # equal ids never make a negative
+    anchors: int
+    candidates: int
     extra: int  # further candidates, after the labelled ones, that are negatives for all
+    views: int
     within: bool  # anchor i and candidate i are the same row
-    complete: bool  # every anchor is known to have a positive
+    given_labels: tuple[Tensor, Tensor] | None  # None if rows match by their position
+    ids: tuple[Tensor, Tensor] | None  # equal ids never make a negative
+    device: torch.device
+
+    @property
+    def has_labels(self) -> bool:
+        return self.given_labels is not None
+
+    @cached_property
+    def labels(self) -> tuple[Tensor, Tensor]:
+        """Equal labels make a positive."""
+        if self.given_labels is not None:
+            return self.given_labels
+        samples = torch.arange(self.anchors // self.views, device=self.device).repeat(self.views)
+        return samples, samples
 
     def transposed(self) -> "Matching":
-        ids = None if self.ids is None else (self.ids[1], self.ids[0])
-        return replace(self, labels=(self.labels[1], self.labels[0]), ids=ids, extra=0)
+        labels, ids = (None if x is None else (x[1], x[0]) for x in (self.given_labels, self.ids))
+        return replace(
+            self,
+            anchors=self.candidates,
+            candidates=self.anchors,
+            extra=0,
+            given_labels=labels,
+            ids=ids,
+        )
 
     def anchors_with_a_positive(self) -> Tensor:
+        if not self.has_labels:
+            return torch.arange(self.anchors, device=self.device)
         own, others = self.labels
-        if self.complete:
-            return torch.arange(len(own), device=own.device)
         others = others.sort().values
         matches = torch.searchsorted(others, own, right=True) - torch.searchsorted(others, own)
         return (matches > int(self.within)).nonzero().flatten()
@@ -115,14 +137,9 @@ def match(
             _integers(others, candidates // views, name).to(device).repeat(views),
         )
 
-    samples = torch.arange(anchors // views, device=device)
-    return Matching(
-        labels=for_both_sides(samples if labels is None else labels, "labels"),
-        ids=None if ids is None else for_both_sides(ids, "ids"),
-        extra=extra,
-        within=within,
-        complete=labels is None,
-    )
+    label_pair = None if labels is None else for_both_sides(labels, "labels")
+    id_pair = None if ids is None else for_both_sides(ids, "ids")
+    return Matching(anchors, candidates, extra, views, within, label_pair, id_pair, device)
 
 
 def _integers(keys: object, samples: int, name: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""The temperature of one call, which hooks can read although no module stores it."""
+"""The temperature and bias of one call, which hooks can read although no module stores them."""
 
 import math
 from collections.abc import Iterator
@@ -10,25 +10,26 @@ import torch
 from torch import Tensor, nn
 
 from gradcache._errors import UsageError
+from gradcache.losses._batch import Batch
 from gradcache.losses._features import describe
 
 MAX_SCALE = 100  # CLIP's bound on a learned 1 / temperature
 
-_running: ContextVar[tuple[nn.Module, Tensor] | None] = ContextVar("temperature", default=None)
+_running: ContextVar[tuple[nn.Module, Batch] | None] = ContextVar("running", default=None)
 
 
 @contextmanager
-def call_temperature(loss: nn.Module, temperature: Tensor) -> Iterator[None]:
-    token = _running.set((loss, temperature))
+def running(loss: nn.Module, batch: Batch) -> Iterator[None]:
+    token = _running.set((loss, batch))
     try:
         yield
     finally:
         _running.reset(token)
 
 
-def running_temperature(loss: nn.Module) -> Tensor | None:
-    running = _running.get()
-    return running[1] if running is not None and running[0] is loss else None
+def running_batch(loss: nn.Module) -> Batch | None:
+    current = _running.get()
+    return current[1] if current is not None and current[0] is loss else None
 
 
 def positive_number(value: object, name: str) -> float:
@@ -55,3 +56,14 @@ def from_logit_scale(scale: Tensor | float, dtype: torch.dtype, device: torch.de
             "itself: if you hold its logarithm, pass `logit_scale.exp()`."
         )
     return scale.reshape(()).to(device, dtype).reciprocal()
+
+
+def from_logit_bias(bias: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if not isinstance(bias, Tensor):
+        return torch.full((), bias, dtype=dtype, device=device)
+    if bias.numel() != 1:
+        raise UsageError(
+            f"`logit_bias` must be one number, but got {describe(bias)}. Have the model return "
+            "it as a 0-d tensor (`bias.squeeze()`), so that it is not joined like a row."
+        )
+    return bias.reshape(()).to(device, dtype)

@@ -4,10 +4,15 @@ import argparse
 
 import torch
 
-from tests.benchmarks import engine
+from tests.benchmarks import engine, losses
 from tests.benchmarks.harness import DEVICE
 
-JOBS = {"large-samples": engine.large_samples, "overhead": engine.overhead}
+JOBS = {
+    "large-samples": engine.large_samples,
+    "overhead": engine.overhead,
+    "losses": losses.large,
+    "small-losses": losses.small,
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(

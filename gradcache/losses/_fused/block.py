@@ -38,7 +38,7 @@ class Block:
     @property
     def side(self) -> int:
         """On a CPU a tile should stay in cache. Elsewhere it should outlast a kernel launch."""
-        return self.tile or (1024 if self.a.is_cpu else 4096)
+        return self.tile or (512 if self.a.is_cpu else 4096)
 
     def stripes(self) -> Iterator[tuple[slice, list[slice]]]:
         """Each stripe of rows, with the columns of its tiles."""

@@ -1,0 +1,20 @@
+"""One call of a loss, checked and prepared."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradcache.losses._features import Features
+from gradcache.losses._pairs import Matching
+
+
+@dataclass(frozen=True)
+class Batch:
+    anchors: Features
+    candidates: Features | None  # None if the anchors are compared with each other.
+    negatives: Features | None
+    matching: Matching
+    symmetric: bool
+    temperature: Tensor
+    bias: Tensor | None
+    tile_size: int | None

@@ -1,0 +1,127 @@
+"""The built-in losses as functions of their positives' logits and one quadratic term.
+
+Each equals the mean of an `anchor_loss`, or is None for a batch that it does not cover.
+"""
+
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn import functional as F
+
+from gradcache.losses._batch import Batch
+from gradcache.losses._features import dot_products
+from gradcache.losses._fused.block import Block
+from gradcache.losses._fused.terms import logsumexps, softplus_sum
+
+_DENSE = 512  # Up to this side, forming the matrix is faster than recomputing it.
+
+
+def cross_entropy(batch: Batch) -> Tensor | None:
+    if batch.matching.has_labels:
+        return _supervised(batch)
+    if _is_small(batch):
+        return _dense_cross_entropy(batch)
+    positives = _positive_logits(batch)
+    total = positives.logsumexp(1)
+    # With the positives kept apart, a loss near 0 is not the difference of two large numbers.
+    losses = [_softplus(negatives - total).mean() for negatives in _negative_logsumexps(batch)]
+    return torch.stack(losses).mean() + (total - positives.mean(1)).mean()
+
+
+def decoupled(batch: Batch) -> Tensor | None:
+    if batch.matching.has_labels or _is_small(batch):
+        return None
+    negatives = [x.masked_fill(x.isneginf(), 0).mean() for x in _negative_logsumexps(batch)]
+    return torch.stack(negatives).mean() - _positive_logits(batch).mean()
+
+
+def sigmoid(batch: Batch) -> Tensor | None:
+    is_plain = batch.candidates is not None and batch.negatives is None
+    if batch.matching.has_labels or not is_plain or batch.bias is None:
+        return None
+    block = _block(batch, columns=False)  # The sum is the same in both directions.
+    if _is_small(batch) and block.ids is None:
+        logits = torch.addcmul(batch.bias, dot_products(block.a, block.candidates), block.scale)
+        logits.diagonal().neg_()
+        return _softplus(logits).sum() / len(logits)
+    positives = _softplus(-(_positive_logits(batch) + batch.bias))
+    return (softplus_sum(block, batch.bias) + positives.sum()) / len(positives)
+
+
+def _supervised(batch: Batch) -> Tensor | None:
+    """The sum of a row's positives is its class's sum, less the row itself."""
+    matching = batch.matching
+    is_plain = matching.within and matching.ids is None and batch.negatives is None
+    if not is_plain or _is_small(batch):
+        return None
+    z: Any = batch.anchors
+    scale = batch.temperature.reciprocal()
+    _, classes, sizes = matching.labels[0].unique(return_inverse=True, return_counts=True)
+    others = z.new_zeros(len(sizes), z.shape[1]).index_add(0, classes, z)[classes] - z
+    counts = sizes[classes] - 1
+    positives = scale * torch.linalg.vecdot(z, others) / counts.clamp(min=1)
+    everything, _ = logsumexps(Block(z, None, scale, period=len(z), tile=batch.tile_size))
+    return (everything - positives).where(counts > 0, 0).sum() / (counts > 0).sum().clamp(min=1)
+
+
+def _dense_cross_entropy(batch: Batch) -> Tensor | None:
+    matching, rows = batch.matching, batch.matching.anchors
+    if matching.ids is not None or matching.views > 2:
+        return None
+    block = _block(batch, columns=False)
+    logits = dot_products(block.a, block.candidates) / batch.temperature
+    targets = torch.arange(rows, device=logits.device)
+    if matching.within:
+        logits, targets = logits.fill_diagonal_(-torch.inf), targets.roll(rows // 2)
+    wide = logits
+    if isinstance(batch.negatives, Tensor):
+        wide = torch.cat([logits, dot_products(block.a, batch.negatives) / batch.temperature], 1)
+    loss = F.cross_entropy(wide, targets)
+    return (loss + F.cross_entropy(logits.T, targets)) / 2 if batch.symmetric else loss
+
+
+def _is_small(batch: Batch) -> bool:
+    matching = batch.matching
+    side = batch.tile_size or _DENSE
+    return matching.anchors * (matching.candidates + matching.extra) <= side * side
+
+
+def _block(batch: Batch, columns: bool) -> Block:
+    """The negatives among the candidates."""
+    a: Any = batch.anchors
+    b: Any = batch.candidates
+    period = batch.matching.anchors // batch.matching.views
+    scale = batch.temperature.reciprocal()
+    return Block(a, b, scale, period, batch.matching.ids, columns, batch.tile_size)
+
+
+def _negative_logsumexps(batch: Batch) -> list[Tensor]:
+    """For the anchors, and for the other direction if the loss is symmetric."""
+    block = _block(batch, columns=batch.symmetric and batch.candidates is not None)
+    rows, columns = logsumexps(block)
+    if batch.symmetric and columns is None:
+        columns = rows
+    if isinstance(batch.negatives, Tensor) and len(batch.negatives):
+        extra, _ = logsumexps(Block(block.a, batch.negatives, block.scale, tile=block.tile))
+        rows = rows.logaddexp(extra)
+    return [rows] if columns is None else [rows, columns]
+
+
+def _positive_logits(batch: Batch) -> Tensor:
+    """[anchors, positives of each]"""
+    a: Any = batch.anchors
+    if isinstance(batch.candidates, Tensor):
+        return torch.linalg.vecdot(a, batch.candidates)[:, None] / batch.temperature
+    count = batch.matching.views
+    views = rearrange(a, "(view sample) width -> view sample width", view=count).unbind()
+    dots = [
+        torch.stack([torch.linalg.vecdot(own, other) for other in views if other is not own], 1)
+        for own in views
+    ]
+    return torch.cat(dots) / batch.temperature
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return F.softplus(x, threshold=40)  # The default threshold of 20 is off by 2e-9.

@@ -1,0 +1,80 @@
+"""One loss, applied to several prefixes of the embeddings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcache._errors import UsageError
+
+
+class MatryoshkaLoss(nn.Module):
+    """Matryoshka representation learning (Kusupati et al., 2022): a weighted sum over prefixes.
+
+    Called like `loss`, which gets the first `dim` features of every embedding, for each of `dims`.
+    Embeddings are the floating-point arguments that have two or more dimensions and the width of
+    the first such argument; in a tuple such as `(tokens, mask)`, only the first member.
+
+    >>> from gradcache.losses import CLIPLoss
+    >>> MatryoshkaLoss(CLIPLoss(temperature=1.0), dims=[2, 4])(torch.eye(2, 4), torch.eye(2, 4))
+    tensor(0.6265)
+    """
+
+    def __init__(
+        self,
+        loss: Callable[..., Tensor],
+        dims: Sequence[int],
+        weights: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(loss) or isinstance(loss, type):
+            raise UsageError(f"`loss` must be a loss such as `CLIPLoss()`, but got {loss!r}.")
+        if (
+            not isinstance(dims, Sequence)
+            or not dims
+            or any(type(d) is not int or d < 1 for d in dims)
+        ):
+            raise UsageError(f"`dims` must be positive widths such as [64, 256], but got {dims!r}.")
+        if weights is not None and len(weights) != len(dims):
+            raise UsageError(
+                f"There are {len(weights)} weights for {len(dims)} dims. Give one for each."
+            )
+        self.loss = loss
+        self.dims = tuple(dims)
+        self.weights = (1.0,) * len(dims) if weights is None else tuple(weights)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        widths = [width for value in (*args, *kwargs.values()) if (width := _width(value))]
+        if not widths or widths[0] < max(self.dims):
+            found = f"have width {widths[0]}" if widths else "are missing"
+            raise UsageError(
+                f"`dims` goes up to {max(self.dims)}, but the embeddings {found}. Pass "
+                "[rows, width] tensors at least that wide."
+            )
+
+        def prefix(value: Any, dim: int) -> Any:
+            if _width(value) != widths[0]:
+                return value
+            return (
+                value[..., :dim] if isinstance(value, Tensor) else (value[0][..., :dim], *value[1:])
+            )
+
+        terms = [
+            weight
+            * self.loss(
+                *(prefix(value, dim) for value in args),
+                **{name: prefix(value, dim) for name, value in kwargs.items()},
+            )
+            for dim, weight in zip(self.dims, self.weights, strict=True)
+        ]
+        return torch.stack(terms).sum()
+
+    def extra_repr(self) -> str:
+        return f"dims={self.dims}, weights={self.weights}"
+
+
+def _width(value: Any) -> int | None:
+    first = value[0] if isinstance(value, (tuple, list)) and value else value
+    is_embedding = isinstance(first, Tensor) and first.is_floating_point() and first.ndim >= 2
+    return first.shape[-1] if is_embedding else None

@@ -1,0 +1,84 @@
+"""The sigmoid loss, which has a bias beside its temperature."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gradcache.losses._base import FORMULAS, ContrastiveLoss
+from gradcache.losses._fused import formulas
+from gradcache.losses._pairs import Pairs
+from gradcache.losses._temperature import running_batch
+
+_PAPER_BIAS = -10.0
+
+
+class SigLIPLoss(ContrastiveLoss):
+    """The loss of SigLIP (Zhai et al., 2023): each pair is a binary problem of its own.
+
+    The sum over all pairs, divided by the number of images. Row i of the images matches row i of
+    the texts, and pairs with equal `ids` are not each other's negatives.
+
+    >>> SigLIPLoss()(torch.eye(2), torch.eye(2))
+    tensor(0.6932)
+
+    Args:
+        bias: Added to the logits, and trained along with the temperature if `learnable`. By
+            default the paper's -10; but as in open_clip, a call that brings a `logit_scale` and no
+            `logit_bias` then has none.
+    """
+
+    logit_bias: nn.Parameter | None
+    _default_temperature = 0.1
+
+    def __init__(
+        self,
+        temperature: float | None = None,
+        *,
+        bias: float | None = None,
+        learnable: bool = False,
+        normalize: bool = True,
+        tile_size: int | None = None,
+    ) -> None:
+        super().__init__(temperature, learnable=learnable, normalize=normalize, tile_size=tile_size)
+        self._fixed_bias = bias
+        initial = torch.full([1], _PAPER_BIAS if bias is None else float(bias))
+        # Checkpoints depend on this name and shape.
+        self.register_parameter("logit_bias", nn.Parameter(initial) if learnable else None)
+
+    @property
+    def bias(self) -> Tensor:
+        """A 0-d tensor. Inside a hook it is the call's."""
+        batch = running_batch(self)
+        if batch is not None and batch.bias is not None:
+            return batch.bias
+        return torch.as_tensor(self._own_bias(has_logit_scale=False)).reshape(())
+
+    def forward(
+        self,
+        image_features: Tensor,
+        text_features: Tensor,
+        logit_scale: Tensor | float | None = None,
+        logit_bias: Tensor | float | None = None,
+        *,
+        ids: Tensor | None = None,
+    ) -> Tensor:
+        return self.contrast(
+            image_features, text_features, ids=ids, logit_scale=logit_scale, logit_bias=logit_bias
+        )
+
+    def anchor_loss(self, scores: Tensor, pairs: Pairs) -> Tensor:
+        logits = scores / self.temperature + self.bias
+        return -F.logsigmoid(logits.where(pairs.positive, -logits)).where(pairs.valid, 0).sum(1)
+
+    def _scores_as_built_in(self) -> bool:
+        return super()._scores_as_built_in() and type(self).bias is SigLIPLoss.bias
+
+    def _own_bias(self, has_logit_scale: bool) -> Tensor | float:
+        if self.logit_bias is not None:
+            return self.logit_bias
+        if self._fixed_bias is not None:
+            return self._fixed_bias
+        return 0.0 if has_logit_scale else _PAPER_BIAS
+
+
+FORMULAS[SigLIPLoss.anchor_loss] = formulas.sigmoid
