@@ -3,10 +3,10 @@
 Each equals the mean of an `anchor_loss`, or is None for a batch that it does not cover.
 """
 
+from itertools import combinations
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -23,10 +23,11 @@ def cross_entropy(batch: Batch) -> Tensor | None:
         return _supervised(batch)
     if _is_small(batch):
         return _dense_cross_entropy(batch)
+    sides = _negative_logsumexps(batch)  # First, so that its gradient is the last to be held.
     positives = _positive_logits(batch)
     total = positives.logsumexp(1)
     # With the positives kept apart, a loss near 0 is not the difference of two large numbers.
-    losses = [_softplus(negatives - total).mean() for negatives in _negative_logsumexps(batch)]
+    losses = [_softplus(negatives - total).mean() for negatives in sides]
     return torch.stack(losses).mean() + (total - positives.mean(1)).mean()
 
 
@@ -43,9 +44,10 @@ def sigmoid(batch: Batch) -> Tensor | None:
         return None
     block = _block(batch, columns=False)  # The sum is the same in both directions.
     if _is_small(batch) and block.ids is None:
-        logits = torch.addcmul(batch.bias, dot_products(block.a, block.candidates), block.scale)
-        logits.diagonal().neg_()
-        return _softplus(logits).sum() / len(logits)
+        dots = dot_products(block.a, block.candidates)
+        margins = torch.addcmul(-batch.bias, dots, block.scale, value=-1)
+        margins.diagonal().neg_()
+        return F.logsigmoid(margins).sum() / -len(margins)
     positives = _softplus(-(_positive_logits(batch) + batch.bias))
     return (softplus_sum(block, batch.bias) + positives.sum()) / len(positives)
 
@@ -105,7 +107,8 @@ def _negative_logsumexps(batch: Batch) -> list[Tensor]:
         columns = rows
     if isinstance(batch.negatives, Tensor) and len(batch.negatives):
         extra, _ = logsumexps(Block(block.a, batch.negatives, block.scale, tile=block.tile))
-        rows = rows.logaddexp(extra)
+        # Not `logaddexp`, whose second derivative is NaN where a row is -inf.
+        rows = torch.stack([rows, extra]).logsumexp(0)
     return [rows] if columns is None else [rows, columns]
 
 
@@ -115,13 +118,13 @@ def _positive_logits(batch: Batch) -> Tensor:
     if isinstance(batch.candidates, Tensor):
         return torch.linalg.vecdot(a, batch.candidates)[:, None] / batch.temperature
     count = batch.matching.views
-    views = rearrange(a, "(view sample) width -> view sample width", view=count).unbind()
-    dots = [
-        torch.stack([torch.linalg.vecdot(own, other) for other in views if other is not own], 1)
-        for own in views
-    ]
-    return torch.cat(dots) / batch.temperature
+    views = a.chunk(count)  # A reshape's gradient is a view, which autograd adds out of place.
+    pairs = combinations(range(count), 2)
+    dots = {pair: torch.linalg.vecdot(views[pair[0]], views[pair[1]]) for pair in pairs}
+    rows = [torch.stack([dots[pair] for pair in dots if own in pair], 1) for own in range(count)]
+    return torch.cat(rows) / batch.temperature
 
 
 def _softplus(x: Tensor) -> Tensor:
-    return F.softplus(x, threshold=40)  # The default threshold of 20 is off by 2e-9.
+    # `F.softplus` is off by 2e-9, and with a higher threshold its backward pass can overflow.
+    return -F.logsigmoid(-x)
