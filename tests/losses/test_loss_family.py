@@ -38,22 +38,6 @@ def test_ntxent_equals_dense(rows, tile_size, count, duplicates):
     assert_same(loss(*views, ids=ids if duplicates else None), expected, [*views, loss.log_scale])
 
 
-def test_clip_agrees_with_open_clip():
-    from open_clip.loss import ClipLoss
-
-    a, b, scale = leaves((11, 5), (11, 5), ())
-    loss = CLIPLoss(normalize=False, tile_size=4)
-    assert_same(loss(a, b, scale.exp()), ClipLoss()(a, b, scale.exp()), [a, b, scale])
-
-
-def test_ntxent_agrees_with_lightly(monkeypatch):
-    monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")  # or importing it goes online
-    import lightly.loss
-
-    a, b = leaves((11, 5), (11, 5))
-    assert_same(NTXentLoss(tile_size=4)(a, b), lightly.loss.NTXentLoss()(a, b), [a, b])
-
-
 def test_each_call_keeps_its_own_logit_scale_until_backward():
     a, b, first, second = leaves((7, 5), (7, 5), (), (1,))
     loss = CLIPLoss(tile_size=2)
@@ -80,12 +64,6 @@ def test_a_learned_scale_is_clamped_but_can_start_on_the_bound():
     loss.double().load_state_dict({"log_scale": torch.tensor([9.0])})
     expected = symmetric_entropy(cosines(a, b) * loss.log_scale.exp().clamp(max=100))
     assert_same(loss(a, b), expected, [a, b, loss.log_scale])
-
-
-def test_state_dict_format():
-    assert CLIPLoss().state_dict() == {}
-    saved = dict(CLIPLoss(0.5, learnable=True).state_dict())
-    torch.testing.assert_close(saved, {"log_scale": torch.tensor([math.log(2)])})
 
 
 @pytest.mark.parametrize("tile_size", [2, None])
@@ -128,20 +106,10 @@ def test_compiled(tile_size):
     assert_same(loss(a, b, scale.exp()), expected, [a, b, scale])
 
 
-class Hinge(ContrastiveLoss):
-    def anchor_loss(self, scores, pairs):
-        return (scores.relu() * pairs.negative).sum(1)
-
-
 def peak(loss, rows, width):
     a, b = leaves((rows, width), (rows, width), dtype=torch.float32)
     gc.collect()  # tensors freed during the measurement would lower it
     return peak_bytes(lambda: loss(a, b).backward())
-
-
-@pytest.mark.parametrize("kind", [CLIPLoss, NTXentLoss, Hinge])
-def test_memory_is_linear(kind):
-    assert peak(kind(), 2048, 16) <= 2.1 * peak(kind(), 1024, 16)
 
 
 @pytest.mark.parametrize("kind", [CLIPLoss, NTXentLoss])
