@@ -37,7 +37,7 @@ def group(loader: Iterable[T], count: int, *, drop_last: bool = False) -> Iterab
     [[0, 1], [2, 3], [4]]
     """
     _require_positive("count", count)
-    if isinstance(loader, Mapping) or hasattr(loader, "shape"):
+    if isinstance(loader, Mapping) or hasattr(loader, "shape") or loader is None:
         raise UsageError(
             f"group() takes a loader of small batches, but got one {type(loader).__name__}. "
             "To cut one large batch, use gradcache.split(batch, size)."

@@ -79,8 +79,8 @@ def _non_finite(columns: list[Column]) -> Iterator[str]:
                 row = "" if column.shared else f", row {int(position[0])}"
                 yield (
                     f"{column.name} is NaN or infinite in micro-batch {index}{row} (counting from "
-                    "0). Check that sample and the weights. For float16, pass a GradScaler as "
-                    "`scaler=`, which skips such steps."
+                    "0). Check that sample and the weights, and apply any -inf mask in the loss. "
+                    "For float16, pass a GradScaler as `scaler=`, which skips such steps."
                 )
 
 
@@ -106,27 +106,32 @@ class ReplayCheck:
                 shapes = f"{tuple(output.shape)}, not {tuple(cached.shape)}"
                 raise _mismatch(index, f"{column.name} has shape {shapes}")
             if not (cached.is_cpu and torch.equal(output, cached)):
-                self._distances.append(_norm(output.detach() - cached))
+                self._distances.append(_norm(_finite(output.detach()) - _finite(cached)))
                 self._places.append((column, index))
 
     def conclude(self) -> None:
         if not self._places:
             return
-        sizes = [_norm(column.pieces[index]) for column, index in self._places]
+        sizes = [_norm(_finite(column.pieces[index])) for column, index in self._places]
         values = fetch([*self._distances, *sizes])
         for (column, index), distance, size in zip(
             self._places, values, values[len(sizes) :], strict=False
         ):
             cached = column.pieces[index]
-            allowed = tolerance({cached.dtype, *self._dtypes}, cached.device)
-            # An overflow in the first pass is the scaler's business.
-            if size < float("inf") and not distance <= allowed * size:
+            weights = () if cached.dtype == torch.float64 else self._dtypes
+            allowed = tolerance({cached.dtype, *weights}, cached.device)
+            if distance > allowed * size:
                 relative = distance / size if size else float("inf")
                 raise _mismatch(
                     index,
                     f"{column.name} differs by {relative:.2g} of its size, where rounding "
                     f"explains at most {allowed:.0e}",
                 )
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    """An overflow is the scaler's business, and must not hide a difference in other entries."""
+    return tensor.nan_to_num(0, 0, 0)
 
 
 def _norm(tensor: Tensor) -> Tensor:

@@ -57,7 +57,10 @@ def step(
     torch.Size([4, 8])
     """
     options = Options(forward, device, scaler, batch_norm, progress, check)
-    run = Run(model, batches, loss_fn, options)
+    return take_step(Run(model, batches, loss_fn, options))
+
+
+def take_step(run: Run) -> Tensor:
     with run.state:  # Invariant 3.
         for tower in run.towers:
             encode(run, tower)
@@ -74,7 +77,7 @@ def encode(run: Run, tower: Tower) -> None:
         tower.kept.clear()
         run.state.record(batch, inputs)
         tower.cache(batch, *tower.call(batch, inputs))
-        if batch.index < 2 and run.training:  # The second shows what it shares with the first.
+        if run.training and tower.is_novel(batch):
             run.state.survey(tower.kept[batch.index], batch.clock)
     if tower is not run.towers[-1]:
         tower.kept.clear()
@@ -92,7 +95,8 @@ def backpropagate(run: Run, loss: Tensor) -> None:
             if tower.latents.has_gradient:
                 replay(run, tower)
     run.check.conclude()
-    state.finish([pair for tower in run.towers for pair in tower.proxies.items()])
+    state.deliver_to_inputs(run.proxies)
+    state.gradients.deliver()
 
 
 def replay(run: Run, tower: Tower) -> None:

@@ -1,5 +1,6 @@
 """Questions about an autograd graph: which leaves it reaches, and what it shares."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,13 +8,11 @@ import torch
 from torch import Tensor, nn
 
 # Functions of one tensor, which cannot bring in anything from the micro-batch.
-_UNARY = (
-    *("Exp", "Log", "Neg", "Reciprocal", "Sigmoid", "Softplus", "Tanh", "Abs"),
-    *("Clone", "ToCopy", "Alias", "T", "Transpose"),
+_UNARY = re.compile(
+    "(Exp|Log|Neg|Reciprocal|Sigmoid|Softplus|Tanh|Abs|Clone|ToCopy|Alias|T|Transpose"
+    r"|Clamp|ClampMin|ClampMax)Backward\d"
 )
-_UNARY_NODES = {f"{name}Backward0" for name in (*_UNARY, "ClampMin", "ClampMax")} | {
-    "ClampBackward1"
-}
+_ARITHMETIC = re.compile(r"(Add|Sub|Rsub|Mul|Div|Pow|Sqrt|LinalgVectorNorm|Expand)Backward\d")
 
 
 def clock() -> int:
@@ -50,12 +49,31 @@ class Graph:
                 self.borrowed.append(node)
             pending += [(parent, from_new and is_new) for parent, _ in node.next_functions]
 
+    def feeds_another(self, root: Tensor) -> bool:
+        edge = root.grad_fn, root.output_nr
+        return root.grad_fn is not None and any(edge in node.next_functions for node in self.nodes)
+
 
 def is_parameter_function(tensor: Tensor) -> bool:
     """Whether this is a parameter, or as plain a function of one as `logit_scale.exp()`."""
     node: Any = tensor.grad_fn
-    while node is not None and node.name() in _UNARY_NODES:
+    while node is not None and _UNARY.fullmatch(node.name()) and len(node.next_functions) == 1:
         node = node.next_functions[0][0]
-    return isinstance(tensor, nn.Parameter) or isinstance(
-        getattr(node, "variable", None), nn.Parameter
-    )
+    return isinstance(getattr(node, "variable", tensor), nn.Parameter)
+
+
+def resembles_parameter(tensor: Tensor) -> bool:
+    """Whether this is arithmetic on parameters of its own shape, such as normalised prototypes."""
+    pending: list[Any] = [tensor.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            if not isinstance(node.variable, nn.Parameter) or node.variable.shape != tensor.shape:
+                return False
+        elif not (_UNARY.fullmatch(node.name()) or _ARITHMETIC.fullmatch(node.name())):
+            return False
+        pending += [parent for parent, _ in node.next_functions]
+    return tensor.grad_fn is not None

@@ -1,25 +1,31 @@
 """The cache: join the micro-batches' outputs, and hand each its share of the gradient."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from gradcache import _graph, _rows, _tree
 from gradcache._errors import UsageError
 
+_CONTAINERS = (tuple, list, Mapping, SimpleNamespace)
 _SELECT = "or return only what the loss needs, with `forward=`."
 
 
 class Column:
     """One tensor output, across all micro-batches."""
 
-    def __init__(self, name: str, first: Tensor) -> None:
+    def __init__(self, name: str, first: Tensor, is_buffer: bool) -> None:
         self.name = name
         self.pieces: list[Tensor] = []
-        self.shared = first.dim() == 0 or _graph.is_parameter_function(first)
+        self.shared = first.dim() == 0 or is_buffer or _graph.is_parameter_function(first)
+        self.resembles_parameter = _graph.resembles_parameter(first)
+        self.feeds_another = False  # Whether another output is computed from this one.
+        self.was_differentiated = False
         self.last_trainable: int | None = None  # The last micro-batch in which it has a graph.
         self.is_finite: Tensor  # Set by `join`, before the loss can write to the result.
         self.grad: Tensor | None = None
@@ -52,6 +58,9 @@ class Column:
         is_half = joined.dtype in (torch.float16, torch.bfloat16)
         return joined.float() if is_half and is_autocast_on(joined.device.type) else joined
 
+    def note_gradient(self, grad: Tensor) -> None:
+        self.was_differentiated = True
+
     def share(self, index: int) -> Tensor | None:
         """The gradient for one micro-batch's output. A shared output's goes to just one."""
         if self.grad is None or self.shared:
@@ -81,8 +90,9 @@ class _Joined(torch.autograd.Function):
 class Latents:
     """One tower's outputs, without their graphs."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, modules: Sequence[nn.Module]) -> None:
         self.name = name
+        self._modules = modules
         self.count = 0
         self.structure: _tree.Node | None = None
         self.columns: dict[int, Column] = {}  # By position among the leaves.
@@ -90,12 +100,7 @@ class Latents:
 
     def add(self, leaves: list[Any], structure: _tree.Node | None) -> None:
         if self.count == 0:
-            self.structure = structure
-            for position, name in enumerate(_tree.paths(structure, self.name)):
-                if isinstance(leaves[position], Tensor):
-                    self.columns[position] = Column(name, leaves[position])
-                else:
-                    self._constants[position] = leaves[position]
+            self._begin(leaves, structure)
         elif problem := self.compare_structure(leaves, structure):
             raise UsageError(
                 f"Outputs differ between micro-batches: in micro-batch {self.count}, {problem}. "
@@ -104,6 +109,20 @@ class Latents:
         for position, column in self.columns.items():
             column.add(leaves[position])
         self.count += 1
+
+    def _begin(self, leaves: list[Any], structure: _tree.Node | None) -> None:
+        _check_containers(structure, self.name)
+        self.structure = structure
+        buffers = {id(buffer) for module in self._modules for buffer in module._buffers.values()}
+        for position, name in enumerate(_tree.paths(structure, self.name)):
+            if isinstance(leaf := leaves[position], Tensor):
+                self.columns[position] = Column(name, leaf, id(leaf) in buffers)
+            else:
+                self._constants[position] = leaf
+        if sum(leaves[position].requires_grad for position in self.columns) > 1:
+            graph = _graph.Graph(leaves, since=0)
+            for position, column in self.columns.items():
+                column.feeds_another = graph.feeds_another(leaves[position])
 
     def compare_structure(self, leaves: list[Any], structure: _tree.Node | None) -> str | None:
         """How an output differs from the first, in anything but its tensors."""
@@ -132,6 +151,8 @@ class Latents:
                 leaves[position] = column.join()
             else:
                 leaves[position] = _Joined.apply(torch.empty(0, requires_grad=True), column)
+                if column.feeds_another:
+                    leaves[position].register_hook(column.note_gradient)
         return _tree.unflatten([leaves[position] for position in sorted(leaves)], self.structure)
 
     @property
@@ -195,15 +216,32 @@ def _is_masked(column: Column, columns: list[Column]) -> bool:
 
 def _is_broadcast(column: Column, columns: list[Column], input_rows: list[int | None]) -> bool:
     """Whether this is a constant that only looks like rows: a scale of shape [1], prototypes."""
-    rows = column.rows
+    first, rows = column.pieces[0], column.rows
     embeddings = (c for c in columns if not c.shared and c.pieces[0].is_floating_point())
-    return (
-        len({piece.shape for piece in column.pieces}) == 1
-        and (rows[0] == 1 or column.last_trainable is not None)
+    has_other_rows = (
+        (first.is_floating_point() or rows[0] == 1)
+        and (column.last_trainable is not None or first.dim() > 1 or rows[0] == 1 or input_rows[0])
         and rows != input_rows
         and any(other.rows != rows for other in embeddings)
+    )
+    return bool(
+        (has_other_rows or column.resembles_parameter)
+        and len({piece.shape for piece in column.pieces}) == 1
         and not column.varies().any()
     )
+
+
+def _check_containers(node: _tree.Node | None, name: str) -> None:
+    """Another object may hold more than its tensors show: a distribution has its batch shape."""
+    if node is None:
+        return
+    if not (issubclass(node.kind, _CONTAINERS) or dataclasses.is_dataclass(node.kind)):
+        raise UsageError(
+            f"{name} is a {node.kind.__name__}, which cannot be joined. Return its tensors in a "
+            "tuple, mapping or dataclass (with `forward=` if need be), and build it in the loss."
+        )
+    for key, child in zip(node.keys, node.children, strict=True):
+        _check_containers(child, _tree.child_path(name, node.kind, key))
 
 
 def _equal(left: Any, right: Any) -> bool:

@@ -75,11 +75,13 @@ def _length(value: Any, path: str, rows: int) -> int | None:
     """The entries of a per-sample part; None for a constant or a container of further parts."""
     if _is_array(value):
         return value.shape[0]
+    if isinstance(value, range):
+        return len(value)
     if path == "batch" or not _is_sequence(value):
         return None
     inner = _array_sizes(value)
     if inner:  # A few views of the whole batch, or one tensor for each sample.
-        whole = rows in inner and inner <= {rows, 1}
+        whole = inner == {rows} or (isinstance(value, tuple) and inner == {rows, 1})
         return rows if len(value) == rows and not whole else None
     if _is_column(value):
         return len(value)
@@ -92,6 +94,7 @@ def _sizes(value: Any, path: str, guess: bool) -> Iterator[tuple[str, int]]:
     if _is_array(value):
         yield path, value.shape[0]
         return
+    _refuse_ambiguous(value, path, guess or path == "batch")
     if path != "batch" and _is_sequence(value):
         inner = _array_sizes(value)
         if not inner and _is_column(value):
@@ -103,6 +106,17 @@ def _sizes(value: Any, path: str, guess: bool) -> Iterator[tuple[str, int]]:
             return
     for key, child in zip(*(_tree.items(value) or ((), ())), strict=True):
         yield from _sizes(child, _tree.child_path(path, type(value), key), guess)
+
+
+def _refuse_ambiguous(value: Any, path: str, decides: bool) -> None:
+    """Many equal tensors with few rows each are more likely samples, such as images, than views."""
+    if decides and isinstance(value, list) and all(map(_is_array, value)):
+        shapes = {tuple(item.shape) for item in value}
+        if len(shapes) == 1 and len(value) > max(3, value[0].shape[0]):
+            raise UsageError(
+                f"{path} could be {len(value)} samples of shape {shapes.pop()}, or {len(value)} "
+                "views of a batch. Stack samples with `torch.stack`, and pass views as a tuple."
+            )
 
 
 def _is_sample_list(batch: Any) -> bool:

@@ -65,6 +65,10 @@ class Run:
         )
         self.check = ReplayCheck(self.state.dtypes, options.check)
 
+    @property
+    def proxies(self) -> list[tuple[Tensor, Tensor]]:
+        return [pair for tower in self.towers for pair in tower.proxies.items()]
+
     def evaluate_loss(self) -> Tensor:
         """The loss of the joined outputs, once it is known that its gradient can be right."""
         clock = _graph.clock()
@@ -88,7 +92,7 @@ class Run:
         return (
             batch.index == len(tower.batches) - 2
             and batch is tower.batches[-2]
-            and not any(tower.proxies for tower in self.towers)
+            and not self.proxies
         )
 
     def track(self, items: Iterable[T], label: str, like: Any) -> Iterable[T]:

@@ -1,4 +1,4 @@
-"""Refuses a loss that reads activations which the model did not return."""
+"""Refuses a loss that needs more of the model's graph than the cached outputs."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -16,6 +16,13 @@ def refuse_side_channels(borrowed: Sequence[Any], towers: Sequence[Tower], end: 
     A value left in an attribute or by a hook is overwritten by each micro-batch, so the loss
     would see the last one's alone.
     """
+    for column in (column for tower in towers for column in tower.latents.columns.values()):
+        if column.was_differentiated:
+            raise InexactError(
+                f"The loss takes a gradient with respect to {column.name}, from which the model "
+                "computes another output. The cache does not know how they are related. Return "
+                "the first alone, and compute the other in the loss."
+            )
     if not borrowed:
         return
     stops = [*(tower.batches[0].clock for tower in towers[1:]), end]
@@ -36,11 +43,11 @@ def refuse_side_channels(borrowed: Sequence[Any], towers: Sequence[Tower], end: 
 
 
 def _recomputed_weights(tower: Tower) -> set[Any]:
-    """Weight norm and pruning leave a weight in an attribute, the same for every micro-batch."""
+    """Weight norm, spectral norm and pruning leave in an attribute what every replay repeats."""
     return {
         value.grad_fn
         for module in tower.reach.modules
-        for value in vars(module).values()
+        for name, value in vars(module).items()
         if isinstance(value, Tensor)
-        and any(value.shape == weight.shape for weight in module.parameters(recurse=False))
+        and (f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters)
     }

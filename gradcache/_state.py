@@ -34,6 +34,7 @@ class State:
         self._modes = [getattr(module, "training", None) for module in self.modules]
         kinds = {"cpu", *(device.type for device in devices)}
         self._autocast = [kind for kind in kinds if is_autocast_on(kind)]
+        self.frees_shared_graph = True
         self._shares_graph = False
         self._backward_random: RandomState | None = None
 
@@ -76,7 +77,7 @@ class State:
 
     def backward(self, roots: list[Tensor], grads: list[Any], last: bool = False) -> None:
         """A backward pass as plain training runs it: outside autocast, freeing what it can."""
-        retain = self._shares_graph and not last
+        retain = self._shares_graph and not (last and self.frees_shared_graph)
         if self._backward_random is not None:
             self.random.restore(self._backward_random)
         if self._autocast:
@@ -89,14 +90,13 @@ class State:
         if self._backward_random is not None:
             self._backward_random = self.random.capture()
 
-    def finish(self, proxies: list[tuple[Tensor, Tensor]]) -> None:
-        """Send inputs and hooked parameters the gradients that were collected for them."""
+    def deliver_to_inputs(self, proxies: list[tuple[Tensor, Tensor]]) -> None:
+        """Backpropagate, once, through whatever made the inputs that require gradients."""
         pairs = [(tensor, proxy.grad) for tensor, proxy in proxies if proxy.grad is not None]
         if pairs:
             roots, grads = map(list, zip(*pairs, strict=True))
             self.gradients.watch(Graph(roots, since=0).leaves)
             self.backward(roots, grads, last=True)
-        self.gradients.deliver()
 
     @contextmanager
     def rewound(self, before_backward: RandomState) -> Iterator[None]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from gradcache import _transfer, _tree
+from gradcache import _graph, _transfer, _tree
 from gradcache._buffers import Buffers, Values, power_iteration_vectors
 from gradcache._calling import call_model
 from gradcache._errors import UsageError
@@ -49,12 +49,13 @@ class Tower:
         self.forward = forward or call_model
         self.device = _resolve(model, device)
         self.reach = Reach(model, forward)
-        self.latents = Latents(name)
+        self.latents = Latents(name, self.reach.modules)
         self.batches: list[MicroBatch] = []
         self.kept: dict[int, list[Any]] = {}  # Outputs that still have their graph, by index.
         self.proxies: dict[Tensor, Tensor] = {}  # For each input that needs a gradient, a leaf.
         self.buffers: Buffers  # As this tower's first pass found them.
         self._power_iteration = Values(())
+        self._graph_sizes: set[int] = set()
         self._materialize()
 
     def begin(self, buffers: Buffers) -> None:
@@ -103,6 +104,16 @@ class Tower:
     def cache(self, batch: MicroBatch, outputs: list[Any], structure: _tree.Node | None) -> None:
         self.latents.add(outputs, structure)
         self.kept[batch.index] = outputs
+
+    def is_novel(self, batch: MicroBatch) -> bool:
+        """Whether the graph just made is worth a survey: the model may have taken another path.
+
+        The second micro-batch always is, because it shows what it shares with the first.
+        """
+        size = _graph.clock() - batch.clock
+        is_known = size in self._graph_sizes and batch.index > 1
+        self._graph_sizes.add(size)
+        return not is_known
 
     def join(self) -> Any:
         for index in self.kept:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -50,10 +51,12 @@ def build(kind: Any, keys: Sequence[Any], values: list[Any]) -> Any:
         if kind is dict or issubclass(kind, defaultdict):
             return contents
         mapping: Any = kind
-        try:
-            return mapping(**contents) if dataclasses.is_dataclass(kind) else mapping(contents)
-        except TypeError:  # A constructor of its own; the call rule needs only the keys.
-            return contents
+        if not dataclasses.is_dataclass(kind):
+            with suppress(TypeError):
+                return mapping(contents)
+        with suppress(TypeError):
+            return mapping(**contents)
+        return contents  # It has a constructor of its own; the call rule needs only the keys.
     instance = kind.__new__(kind)
     for key, value in contents.items():
         object.__setattr__(instance, key, value)  # Frozen dataclasses too.

@@ -39,6 +39,7 @@ def test_tensors_are_cut_as_views():
         ([{"id": 1}, {"id": 2}, {"id": 3}], [{"id": 3}]),
         ((224, 224), (224, 224)),
         ([], []),
+        (range(3), range(2, 3)),
         (["prompt"], ["prompt"]),
     ],
 )
@@ -86,6 +87,7 @@ def test_sparse_tensors():
         ((data(6, 2), ["a", "b"]), 2, r"batch\[1\] has 2 entries"),
         ({"x": data(6, 2), "views": [data(6, 2), data(4, 2)]}, 2, r"\['views'\]\[1\] has 4"),
         ([("q", "d"), ("q", "d"), ("q", "d")], 2, "3 samples, or 3 columns"),
+        ({"images": list(data(8, 3, 5))}, 2, r"8 samples of shape \(3, 5\)"),
         ({"mode": "train"}, 2, "no tensor"),
         (DataLoader(range(4)), 2, r"gradcache\.group"),
         (data(0, 2), 2, "no rows"),

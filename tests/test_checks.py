@@ -57,7 +57,7 @@ def test_dynamic_rotary_scaling_in_attributes_is_caught():
     ("fault", "message"),
     [
         (lambda z: z * random.SystemRandom().uniform(2, 3), "differs by"),
-        (lambda z: z * float("nan"), "differs by nan"),
+        (lambda z: z * float("nan"), "differs by 1 of"),
         (lambda z: z[:1], r"has shape \(1, 3\)"),
         (lambda z: (z,), "the structure is a tuple"),
     ],
@@ -161,3 +161,15 @@ def test_cached_gradients_are_float32_under_autocast():
     with torch.autocast("cpu", torch.float16):
         step(mlp().float(), split(torch.randn(4, 4), 2), loss)
     assert seen == [torch.float32]
+
+
+def test_an_infinity_under_a_scaler_does_not_blind_the_check():
+    mask = torch.tensor([0, 0, -torch.inf])
+    with pytest.raises(GradCacheError, match="differs by"):
+        step(
+            mlp(counting(0.1)),
+            split(data(8, 4), 2),
+            lambda z: z.logsumexp(1).sum(),
+            forward=lambda model, x: model(x) + mask,
+            scaler=torch.amp.GradScaler("cpu"),
+        )

@@ -44,6 +44,8 @@ def varying(function):
             {"forward": lambda m, x: (m(x), m(x).mean()), "loss_fn": lambda z, s: coupled(z) + s},
             r"output\[1\] has no batch dimension.* micro-batch 1",
         ),
+        ({"forward": lambda m, x: torch.distributions.Normal(m(x), 1)}, "output is a Normal"),
+        ({"model": nn.Embedding(3, 3, scale_grad_by_freq=True)}, "count words"),
         ({"batch_norm": "ghost"}, '"exact" or "micro"'),
         ({"scaler": True}, "GradScaler"),
         ({"device": "abacus"}, "device='abacus' cannot be used"),

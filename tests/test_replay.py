@@ -391,3 +391,38 @@ def test_a_loss_that_reads_a_side_channel_is_refused():
     model[1].register_forward_hook(lambda module, args, output: seen.update(hidden=output))
     with pytest.raises(GradCacheError, match="last micro-batch's value only"):
         step(model, split(data(6, 4), 2), lambda z: coupled(z) + seen["hidden"].mean())
+
+
+def test_an_activation_shaped_like_a_weight_is_still_a_side_channel():
+    model = nn.Linear(4, 4).double()
+    model.register_forward_hook(lambda module, args, output: setattr(module, "out", output))
+    with pytest.raises(GradCacheError, match="last micro-batch's value only"):
+        step(model, split(data(8, 4), 4), lambda z: coupled(z) + model.out.mean())
+
+
+def test_a_gradient_between_two_outputs_is_refused():
+    def forward(model, x):
+        return (hidden := model(x)), hidden.tanh()
+
+    def penalty(hidden, z):
+        loss = coupled(z + hidden)
+        return torch.autograd.grad(loss, hidden, create_graph=True)[0].square().sum()
+
+    with pytest.raises(GradCacheError, match=r"with respect to output\[0\]"):
+        step(mlp(), split(data(6, 4), 2), penalty, forward=forward)
+
+
+def test_a_shared_tensor_that_only_late_micro_batches_use():
+    model, x = Apply(None, net=mlp(), prompt=nn.Parameter(data(4))), data(6, 2, 4)
+
+    def encode(model, index, prompt):
+        return model.net(x[index] * prompt if index in (3, 4) else x[index])
+
+    prompt = model.prompt.exp()
+    assert_matches(
+        model,
+        range(6),
+        coupled,
+        lambda twin: coupled(torch.cat([encode(twin, i, twin.prompt.exp()) for i in range(6)])),
+        forward=lambda model, index: encode(model, index, prompt),
+    )

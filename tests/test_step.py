@@ -306,3 +306,39 @@ def test_progress_shows_both_passes(capsys):
     assert_full_batch(mlp(), data(6, 4), progress=True)
     shown = capsys.readouterr().err
     assert "encode" in shown and "0/3" in shown and "replay" in shown
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+@pytest.mark.parametrize(
+    "constant",
+    [
+        lambda m: m.queue,
+        lambda m: F.normalize(m.prototypes),
+        lambda m: 1 / m.scale.exp(),
+        lambda m: m.queue[:3].clone(),
+    ],
+)
+def test_constants_whose_rows_may_number_as_many_as_a_micro_batch(size, constant):
+    parameters = {"prototypes": nn.Parameter(data(2, 3)), "scale": nn.Parameter(data(1))}
+    model = Apply(
+        lambda m, x: (m.net(x), constant(m)), {"queue": data(5, 3)}, net=mlp(), **parameters
+    )
+    x = data(10, 4)
+
+    def loss(z, constant):
+        return coupled(z) * constant.square().sum()
+
+    assert_matches(model, split(x, size), loss, lambda twin: loss(*twin(x)))
+
+
+def test_rows_that_repeat_in_every_micro_batch_are_still_rows():
+    model = Apply(
+        lambda m, x, y: (m.net(x), m.table(y)), net=mlp(), table=nn.Embedding(2, 3).double()
+    )
+    x, y = data(6, 4), torch.arange(6) % 2
+    assert_matches(
+        model,
+        split((x, y), 2),
+        lambda a, b: coupled(a * b),
+        lambda twin: coupled(torch.mul(*twin(x, y))),
+    )

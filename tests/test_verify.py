@@ -140,7 +140,7 @@ def test_nested_batches_are_joined():
 def test_micro_batches_that_cannot_be_joined():
     batches = [data(2, length, 4) for length in (3, 5, 2)]
     report = verify(mlp(), batches, coupled, forward=lambda m, x: m(x).mean(1))
-    assert report.ok and "cannot be joined" in str(report)
+    assert report.ok and "Not compared with one call" in str(report)
 
 
 def test_bad_arguments_raise():
@@ -148,3 +148,25 @@ def test_bad_arguments_raise():
         verify(mlp(), data(4, 4), coupled)
     with pytest.raises(GradCacheError, match="no micro-batches"):
         verify(mlp(), [], coupled)
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda m, x: m(torch.cat([x, -x])), "several views stacked"),
+        (lambda m, x: m(x) / len(x), "number of rows"),
+        (lambda m, x: normalised_gradient(m, m(x)), "not a sum over micro-batches"),
+    ],
+)
+def test_dropout_hides_no_fault(forward, cause):
+    report = verify(mlp(nn.Dropout(0.3)), split(data(8, 4), 2), coupled, forward=forward)
+    assert not report.ok and cause in " ".join(str(report).split())
+
+
+def test_graphs_made_before_the_call_survive_it():
+    model, x = mlp(), data(6, 4).requires_grad_()
+    scale, hidden = model[0].bias.exp().sum(), x.sin()
+    report = verify(model, split(hidden, 2), coupled, forward=lambda m, h: m(h) * scale)
+    assert report.ok and "shape [2, 4].grad" in str(report)
+    (scale + hidden.sum()).backward()
+    assert torch.equal(x.grad, x.cos())

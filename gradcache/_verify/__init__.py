@@ -25,7 +25,12 @@ MIXING = (
 MICRO = 'batch_norm="micro" normalises each micro-batch on its own. Use "exact".'
 BACKWARD = (
     "the backward pass is not a sum over micro-batches. Look for a hook or a custom autograd "
-    "function that clips, normalises or adds noise to an activation's gradient."
+    "function that clips, normalises or adds noise to an activation's gradient, or reads a counter."
+)
+FORWARD = (
+    "the joined outputs are not the full batch's output. Look for several views stacked along "
+    "dimension 0 (return them as a tuple), a result that depends on the number of rows, a loss "
+    "that reads the model's attributes, or Python state that each forward changes."
 )
 STATE = "the replay differs from the first pass. Look for Python state that each forward changes."
 
@@ -66,39 +71,47 @@ def verify(
     return precise
 
 
-def _forward_cause(trial: Trial, allowed: float) -> str:
-    if mixes_samples(trial, allowed, False):
-        return MIXING
-    return f"the output depends on the number of rows, or {STATE}"
-
-
 def _judge(trial: Trial, allowed: float) -> Report:
     if trial.dtypes <= {torch.float64, torch.complex128}:
         allowed = FLOAT64_TOLERANCE
-    in_order = trial.in_order()
-    full = trial.full_batch()
-    ours = trial.step()
-    if full is not None and not (in_order.is_random or in_order.is_stateful):
-        report = Report(FULL, compare(ours, full), allowed)
-        if report.faults:
-            if not report.errors["loss"] <= allowed:
-                report.cause = (
-                    MICRO if trial.has_micro_statistics else _forward_cause(trial, allowed)
-                )
-            else:
-                report.cause = MIXING if mixes_samples(trial, allowed, False) else BACKWARD
+    if (report := _against_full_batch(trial, allowed)) is not None:
         return report
 
-    report = Report(IN_ORDER, compare(ours, in_order), allowed)
-    report.notes.append(
-        "The micro-batches cannot be joined into one call."
-        if full is None
-        else "The model draws random numbers or keeps state, so one call would differ by design."
-    )
+    in_order = trial.in_order()
+    report = Report(IN_ORDER, compare(trial.step(), in_order), allowed)
     if report.faults:
         report.cause = STATE
-    elif trial.has_micro_statistics:
+        return report
+    # That reference shares the micro-batches, so it cannot show what cutting the batch changes.
+    with trial.without_dropout():
+        quiet = _against_full_batch(trial, allowed)
+    if quiet is not None and not quiet.ok:
+        quiet.notes.append("Random layers were switched off for this comparison.")
+        return quiet
+    if trial.has_micro_statistics:
         report.cause = MICRO
     elif mixes_samples(trial, allowed, in_order.is_stateful):
         report.cause = MIXING
+    if quiet is None:
+        report.notes.append(
+            "Not compared with one call on the full batch: the micro-batches cannot be joined, or "
+            "the model is random or stateful even in eval mode. Such a comparison sees more."
+        )
+    return report
+
+
+def _against_full_batch(trial: Trial, allowed: float) -> Report | None:
+    """None if one call on the full batch is impossible, or would differ by design."""
+    full = trial.full_batch()
+    if full is None or full.is_random or full.is_stateful:
+        return None
+    report = Report(FULL, compare(trial.step(), full), allowed)
+    if not report.faults:
+        return report
+    if trial.has_micro_statistics:
+        report.cause = MICRO
+    elif mixes_samples(trial, allowed, is_stateful=False):
+        report.cause = MIXING
+    else:
+        report.cause = BACKWARD if report.errors["loss"] <= allowed else FORWARD
     return report

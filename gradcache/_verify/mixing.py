@@ -65,7 +65,7 @@ def _rows_of(batch: Any) -> int:
 
 @contextmanager
 def _outputs(trial: Trial, index: int, batch: Any) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-    """One tower's real-valued outputs with BatchNorm switched off, and its differentiable inputs."""
+    """A tower's real outputs with BatchNorm switched off, and its differentiable inputs."""
     with trial.undone([[batch]] * len(trial.streams)) as run, FixedStatistics():
         tower = run.towers[index]
         leaves = _tree.flatten(trial.forward(run, tower))[0]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcache import _rows, _tree
+from gradcache import _graph, _rows, _tree
 from gradcache._buffers import Values, power_iteration_vectors
 from gradcache._calling import call_loss
-from gradcache._engine import step
+from gradcache._engine import take_step
 from gradcache._run import Models, Options, Run
 from gradcache._tower import Tower, make_towers
 
@@ -36,7 +36,10 @@ class Trial:
         self.streams = [[_cut_off(batch) for batch in tower.source] for tower in towers]
         self.device = towers[0].device or torch.device("cpu")
         state = self._run(self.streams, batch_norm="micro").state
-        self.modules, self.leaves = state.modules, state.leaves
+        inputs = (
+            x for x in _tree.flatten(self.streams)[0] if isinstance(x, Tensor) and x.requires_grad
+        )
+        self.modules, self.leaves = state.modules, [*state.leaves, *inputs]
         self._norms = [m for m in self.modules if isinstance(m, nn.modules.batchnorm._BatchNorm)]
         self.has_micro_statistics = settings.batch_norm == "micro" and any(
             norm.training or norm.running_mean is None for norm in self._norms
@@ -52,9 +55,7 @@ class Trial:
 
     def step(self) -> Outcome:
         with self.undone(self.streams):
-            return self._outcome(
-                step(self.model, self._batches(self.streams), self.loss_fn, **self.options)
-            )
+            return self._outcome(take_step(self._run(self.streams)))
 
     def in_order(self) -> Outcome:
         """Plain autograd on each micro-batch in turn."""
@@ -69,14 +70,15 @@ class Trial:
 
     def _plain(self, streams: list[list[Any]]) -> Outcome:
         with self.undone(streams) as run:
-            before = self._state_buffers()
+            before, clock = self._state_buffers(), _graph.clock()
             outputs = tuple(self.forward(run, tower) for tower in run.towers)
             is_random = run.state.random.capture() != run.state.random.start
             after = self._state_buffers()
             loss = call_loss(self.loss_fn, outputs if run.has_towers else outputs[0])
-            run.state.survey([loss], since=0)
+            run.state.survey([loss], clock)
             if loss.requires_grad:
                 run.state.backward([loss], [None])
+                run.state.deliver_to_inputs(run.proxies)
             outcome = self._outcome(loss)
         outcome.is_random = is_random
         outcome.is_stateful = len(before) != len(after) or not all(map(torch.equal, before, after))
@@ -97,7 +99,7 @@ class Trial:
         for position, column in tower.latents.columns.items():
             if not column.shared:
                 rows = [leaves[position] for leaves in outputs]
-                joined[position] = column.widen(_rows.concatenate(rows))
+                joined[position] = column.widen(_rows.concatenate(rows) if rows[1:] else rows[0])
         return _tree.unflatten(joined, tower.latents.structure)
 
     @contextmanager
@@ -119,6 +121,18 @@ class Trial:
                 for module, saved in zip(self.modules, attributes, strict=True):
                     vars(module).clear()
                     vars(module).update(saved)
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """Eval mode for all but BatchNorm."""
+        modes = [module.training for module in self.modules]
+        try:
+            for module in self.modules:
+                module.training &= module in self._norms
+            yield
+        finally:
+            for module, mode in zip(self.modules, modes, strict=True):
+                module.training = mode
 
     @contextmanager
     def in_float64(self) -> Iterator[None]:
@@ -148,7 +162,9 @@ class Trial:
 
     def _run(self, streams: list[list[Any]], **overrides: Any) -> Run:
         options = Options(**{**self.options, **overrides})
-        return Run(self.model, self._batches(streams), self.loss_fn, options)
+        run = Run(self.model, self._batches(streams), self.loss_fn, options)
+        run.state.frees_shared_graph = False  # The other runs need it, and so does the user.
+        return run
 
     def _state_buffers(self) -> list[Tensor]:
         """Copies of the buffers that `step` advances once for each micro-batch."""
@@ -176,7 +192,7 @@ class Trial:
 
 def _cut_off(batch: Any) -> Any:
     """Backward passes must not reach, and free, the graph that made an input."""
-    return _tree.map_tensors(lambda x: x.detach() if x.requires_grad else x, batch)
+    return _tree.map_tensors(lambda x: x.detach().requires_grad_() if x.requires_grad else x, batch)
 
 
 def _double(tensor: Tensor) -> Tensor:
