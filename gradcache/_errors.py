@@ -15,3 +15,7 @@ class InexactError(GradCacheError, RuntimeError):
 
 class NonFiniteError(GradCacheError, FloatingPointError):
     """A latent or the loss is NaN or infinite."""
+
+
+class StorageError(GradCacheError, OSError):
+    """What must wait in a file could not be written or read, as when the disk is full."""
