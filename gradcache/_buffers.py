@@ -85,3 +85,14 @@ def power_iteration_vectors(modules: Iterable[nn.Module]) -> list[Tensor]:
             if isinstance(hook, SpectralNorm):
                 vectors += [getattr(module, f"{hook.name}_{side}") for side in "uv"]
     return vectors
+
+
+def batch_counters(modules: Iterable[nn.Module]) -> list[Tensor]:
+    name = "num_batches_tracked"
+    counters = (module._buffers[name] for module in modules if name in module._buffers)
+    return [counter for counter in counters if counter is not None]
+
+
+def is_recomputed_weight(module: nn.Module, name: str) -> bool:
+    """Weight norm, spectral norm and pruning set an attribute anew in each forward."""
+    return f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from gradcache import _tree
+from gradcache._autocast import autocast_dtype
 from gradcache._errors import InexactError, NonFiniteError, UsageError
-from gradcache._latents import Column, Latents, is_autocast_on
+from gradcache._latents import Column, Latents
 
 # The relative distance, over a micro-batch's output, that rounding can explain. Both passes run
 # the same code, so it is zero unless a kernel is not deterministic or was compiled again.
@@ -29,8 +30,8 @@ def tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
     """The tolerance of the coarsest arithmetic among `dtypes` and the settings in force."""
     dtypes = {dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
     if dtypes != {torch.float64}:
-        if is_autocast_on(device.type):
-            dtypes.add(torch.get_autocast_dtype(device.type))
+        if reduced := autocast_dtype(device.type):
+            dtypes.add(reduced)
         if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             dtypes.add(torch.float16)  # TF32 has as many digits.
     return max((TOLERANCE.get(dtype, TOLERANCE[torch.bfloat16]) for dtype in dtypes), default=0.0)
@@ -94,12 +95,17 @@ class ReplayCheck:
         self._places: list[tuple[Column, int]] = []
 
     def compare(
-        self, latents: Latents, index: int, outputs: list[Any], structure: _tree.Node | None
+        self,
+        latents: Latents,
+        index: int,
+        outputs: list[Any],
+        structure: _tree.Node | None,
+        every_output: bool = False,
     ) -> None:
         if problem := latents.compare_structure(outputs, structure):
             raise _mismatch(index, problem)
         for position, column in latents.columns.items():
-            if column.grad is None or not self._enabled:
+            if not (every_output or (self._enabled and column.grad is not None)):
                 continue
             cached, output = column.pieces[index], outputs[position]
             if output.shape != cached.shape:
@@ -108,6 +114,18 @@ class ReplayCheck:
             if not (cached.is_cpu and torch.equal(output, cached)):
                 self._distances.append(_norm(_finite(output.detach()) - _finite(cached)))
                 self._places.append((column, index))
+
+    def agrees(
+        self, latents: Latents, index: int, outputs: list[Any], structure: _tree.Node | None
+    ) -> bool:
+        """Whether all outputs match the cache. This waits for the device."""
+        check = ReplayCheck(self._dtypes, enabled=True)
+        try:
+            check.compare(latents, index, outputs, structure, every_output=True)
+            check.conclude()
+        except InexactError:
+            return False
+        return True
 
     def conclude(self) -> None:
         if not self._places:
@@ -131,7 +149,11 @@ class ReplayCheck:
 
 def _finite(tensor: Tensor) -> Tensor:
     """An overflow is the scaler's business, and must not hide a difference in other entries."""
-    return tensor.nan_to_num(0, 0, 0)
+    return (
+        tensor.nan_to_num(0, 0, 0)
+        if tensor.is_floating_point() or tensor.is_complex()
+        else tensor.float()
+    )
 
 
 def _norm(tensor: Tensor) -> Tensor:

@@ -9,12 +9,16 @@ backward pass, started from its rows of d(loss)/d(latents). Three invariants mak
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradcache._run import BatchNorm, Devices, Forwards, Models, Options, Run
+from gradcache import _batchnorm
+from gradcache._batchnorm import Replay
+from gradcache._run import BatchNorm, Devices, Forwards, Models, Offload, Options, Run
 from gradcache._tower import Tower
 
 
@@ -27,6 +31,7 @@ def step(
     device: Devices = None,
     scaler: torch.amp.GradScaler | None = None,
     batch_norm: BatchNorm = "exact",
+    offload: Offload = "auto",
     progress: bool = False,
     check: bool = True,
 ) -> Tensor:
@@ -44,6 +49,8 @@ def step(
         device: Where micro-batches are moved, one at a time. By default the model's.
         scaler: Scales the gradients for float16. Autocast is whatever surrounds the call.
         batch_norm: Use the statistics of the whole batch ("exact") or of each "micro"-batch.
+        offload: Where what must wait off the device is kept: "auto" for host memory while there
+            is room and then temporary files, or a directory for files.
         progress: Show a progress bar.
         check: Compare every replayed output with its first pass.
 
@@ -56,34 +63,36 @@ def step(
     >>> encoder.weight.grad.shape
     torch.Size([4, 8])
     """
-    options = Options(forward, device, scaler, batch_norm, progress, check)
+    options = Options(forward, device, scaler, batch_norm, offload, progress, check)
     return take_step(Run(model, batches, loss_fn, options))
 
 
 def take_step(run: Run) -> Tensor:
-    with run.state:  # Invariant 3.
-        for tower in run.towers:
-            encode(run, tower)
+    with run.state, closing(run.stash):  # Invariant 3.
+        replays = [encode(run, tower) for tower in run.towers]
         loss = run.evaluate_loss()
         if run.training:
-            backpropagate(run, run.scaler.scale(loss) if run.scaler else loss)
+            backpropagate(run, run.scaler.scale(loss) if run.scaler else loss, replays)
     return loss.detach()
 
 
-def encode(run: Run, tower: Tower) -> None:
+def encode(run: Run, tower: Tower) -> Replay:
     """Cache each micro-batch's output. Its graph is dropped when the next one arrives."""
     tower.begin(run.state.mark(first=tower is run.towers[0]))
-    for batch, inputs in run.track(tower.feed(tower.read()), "encode", tower.source):
+    if replay_by_layers := _batchnorm.encode(run, tower):  # The same phases, at each BatchNorm.
+        return replay_by_layers
+    batches = tower.read(run.stash if run.training else None)
+    for batch, inputs in run.track(tower.feed(batches), "encode", tower.source):
         tower.kept.clear()
         run.state.record(batch, inputs)
         tower.cache(batch, *tower.call(batch, inputs))
-        if run.training and tower.is_novel(batch):
-            run.state.survey(tower.kept[batch.index], batch.clock)
+        run.survey(tower, batch)
     if tower is not run.towers[-1]:
         tower.kept.clear()
+    return partial(replay, run, tower)
 
 
-def backpropagate(run: Run, loss: Tensor) -> None:
+def backpropagate(run: Run, loss: Tensor, replays: list[Replay]) -> None:
     """Differentiate the loss with respect to the cache, then carry that through the model."""
     state, random = run.state, run.state.random.capture()
     state.backward([loss], [None])
@@ -91,9 +100,9 @@ def backpropagate(run: Run, loss: Tensor) -> None:
         while tower.kept:  # These still have their graph, and need no replay.
             state.backward(*tower.latents.shares(*tower.kept.popitem()))
     with state.rewound(random):  # Invariant 2.
-        for tower in run.towers:
+        for tower, replay_tower in zip(run.towers, replays, strict=True):
             if tower.latents.has_gradient:
-                replay(run, tower)
+                replay_tower()
     run.check.conclude()
     state.deliver_to_inputs(run.proxies)
     state.gradients.deliver()

@@ -1,5 +1,8 @@
 """The library's errors. Each message gives the cause and the remedy."""
 
+import inspect
+import warnings
+
 
 class GradCacheError(Exception):
     """Base of every error that gradcache raises."""
@@ -19,3 +22,11 @@ class NonFiniteError(GradCacheError, FloatingPointError):
 
 class StorageError(GradCacheError, OSError):
     """What must wait in a file could not be written or read, as when the disk is full."""
+
+
+def warn(message: str) -> None:
+    """A warning that points at the line which called into gradcache."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] == "gradcache":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,6 +1,7 @@
 """The `.grad` of every leaf that a step reaches: restored on failure, and hooked only once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +36,18 @@ class Gradients:
                 hooks.clear()  # In place: autograd holds this very dictionary.
         self._held_back.append(leaf)
         leaf.grad = None
+
+    @contextmanager
+    def discarding(self, others: Iterable[Tensor]) -> Iterator[None]:
+        """For backward passes whose gradients are not wanted."""
+        grads = {leaf: leaf.grad for leaf in (*self._before, *others)}
+        for leaf in grads:
+            leaf.grad = None
+        try:
+            yield
+        finally:
+            for leaf, grad in grads.items():
+                leaf.grad = grad
 
     def deliver(self) -> None:
         self._reattach_hooks()

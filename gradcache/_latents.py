@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from gradcache import _graph, _rows, _tree
+from gradcache._autocast import autocast_dtype
 from gradcache._errors import UsageError
 
 _CONTAINERS = (tuple, list, Mapping, SimpleNamespace)
@@ -56,7 +57,7 @@ class Column:
     def widen(joined: Tensor) -> Tensor:
         """The cached gradient takes the latents' dtype, and would underflow in half precision."""
         is_half = joined.dtype in (torch.float16, torch.bfloat16)
-        return joined.float() if is_half and is_autocast_on(joined.device.type) else joined
+        return joined.float() if is_half and autocast_dtype(joined.device.type) else joined
 
     def note_gradient(self, grad: Tensor) -> None:
         self.was_differentiated = True
@@ -167,10 +168,6 @@ class Latents:
                 roots.append(outputs[position])
                 grads.append(share)
         return roots, grads
-
-
-def is_autocast_on(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 
 def _is_private(output: Tensor) -> bool:

@@ -30,7 +30,8 @@ class Randomness:
         defaults: list[Any] = [torch.default_generator, random._inst]  # type: ignore[attr-defined]
         if numpy := _numpy_random(load=True):
             defaults.append(numpy.mtrand._rand)
-        for generator in {id(each): each for each in (*defaults, *generators)}.values():
+        self._generators = {id(each): each for each in (*defaults, *generators)}
+        for generator in self._generators.values():
             self._add(_source(generator))
         for device in (*devices, *_accelerator_in_use()):
             self.include(device)
@@ -58,6 +59,14 @@ class Randomness:
                 self._latest[index] = state
                 self._moved.add(index)
         return self._latest.copy()
+
+    def tracks(self, generator: torch.Generator) -> bool:
+        return id(generator) in self._generators
+
+    def python_has_moved(self, since: RandomState) -> bool:
+        """Whether a generator other than torch's has. Only torch's states are bytes."""
+        states = zip(self.capture(), since, strict=False)
+        return any(now != then for now, then in states if not isinstance(now, bytes))
 
     def rewind(self, state: RandomState) -> None:
         """Set the generators that captures saw moving: the quick way between micro-batches."""

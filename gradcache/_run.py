@@ -1,5 +1,6 @@
 """One call's arguments, checked, and the state that its phases share."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import length_hint
@@ -9,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from gradcache import _graph
+from gradcache._arguments import make_towers
 from gradcache._calling import call_loss
 from gradcache._checks import ReplayCheck, check_latents
 from gradcache._errors import UsageError
 from gradcache._reach import Reach
 from gradcache._side_channels import refuse_side_channels
+from gradcache._stash import Stash
 from gradcache._state import State
-from gradcache._tower import Forward, MicroBatch, make_towers
-from gradcache._unsupported import refuse_unsupported
+from gradcache._tower import Forward, MicroBatch, Tower
+from gradcache._unsupported import refuse_unseen_batch_norm, refuse_unsupported
 
 T = TypeVar("T")
 Models = nn.Module | Sequence[nn.Module]
@@ -24,6 +27,7 @@ Forwards = Forward | Sequence[Forward | None] | None
 Device = torch.device | str | int | None
 Devices = Device | Sequence[Device]
 BatchNorm = Literal["exact", "micro"]
+Offload = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Options:
     device: Devices = None
     scaler: torch.amp.GradScaler | None = None
     batch_norm: BatchNorm = "exact"
+    offload: Offload = "auto"
     progress: bool = False
     check: bool = True
 
@@ -58,12 +63,13 @@ class Run:
         self.towers = make_towers(model, batches, options.forward, options.device)
         self.has_towers = isinstance(model, (tuple, list))
         for tower in self.towers:
-            refuse_unsupported(tower, options.batch_norm)
+            refuse_unsupported(tower)
         self.state = State(
             [*(tower.reach for tower in self.towers), Reach(loss_fn)],
             [tower.device for tower in self.towers if tower.device is not None],
         )
         self.check = ReplayCheck(self.state.dtypes, options.check)
+        self.stash = Stash(options.offload)
 
     @property
     def proxies(self) -> list[tuple[Tensor, Tensor]]:
@@ -86,6 +92,13 @@ class Run:
             refuse_side_channels(self.state.survey([loss], clock).borrowed, self.towers, clock)
         return loss
 
+    def survey(self, tower: Tower, batch: MicroBatch) -> None:
+        """Look at the graph that the first pass has just made, if it may hold anything new."""
+        if self.training and tower.is_novel(batch):
+            graph = self.state.survey(tower.kept[batch.index], batch.clock)
+            if self.options.batch_norm == "exact" and batch.index > 0:
+                refuse_unseen_batch_norm(graph, batch.clock)
+
     def ends_with(self, batch: MicroBatch) -> bool:
         """Whether no backward pass follows this replay's, so that it can free a shared graph."""
         tower = self.towers[-1]
@@ -95,10 +108,12 @@ class Run:
             and not self.proxies
         )
 
-    def track(self, items: Iterable[T], label: str, like: Any) -> Iterable[T]:
+    def track(
+        self, items: Iterable[T], label: str, like: Any, unit: str = "micro-batch"
+    ) -> Iterable[T]:
         """The progress bar, if wanted: over `items`, and as long as `like` if that is known."""
         if not self.options.progress:
             return items
         from tqdm.auto import tqdm
 
-        return tqdm(items, label, total=length_hint(like) or None, leave=False, unit="micro-batch")
+        return tqdm(items, label, total=length_hint(like) or None, leave=False, unit=unit)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradcache._buffers import is_recomputed_weight
 from gradcache._errors import InexactError
 from gradcache._tower import Tower
 
@@ -43,11 +44,10 @@ def refuse_side_channels(borrowed: Sequence[Any], towers: Sequence[Tower], end: 
 
 
 def _recomputed_weights(tower: Tower) -> set[Any]:
-    """Weight norm, spectral norm and pruning leave in an attribute what every replay repeats."""
+    """These are the same for every micro-batch."""
     return {
         value.grad_fn
         for module in tower.reach.modules
         for name, value in vars(module).items()
-        if isinstance(value, Tensor)
-        and (f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters)
+        if isinstance(value, Tensor) and is_recomputed_weight(module, name)
     }

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from gradcache._autocast import autocast_dtype
 from gradcache._buffers import Buffers, Values
 from gradcache._gradients import Gradients
 from gradcache._graph import Graph, clock
-from gradcache._latents import is_autocast_on
 from gradcache._random import Randomness, RandomState
 from gradcache._reach import Reach
 from gradcache._tower import MicroBatch
@@ -33,7 +33,7 @@ class State:
         self._versions = [leaf._version for leaf in self.leaves]
         self._modes = [getattr(module, "training", None) for module in self.modules]
         kinds = {"cpu", *(device.type for device in devices)}
-        self._autocast = [kind for kind in kinds if is_autocast_on(kind)]
+        self._autocast = [kind for kind in kinds if autocast_dtype(kind)]
         self.frees_shared_graph = True
         self._shares_graph = False
         self._backward_random: RandomState | None = None
@@ -75,7 +75,9 @@ class State:
         self._shares_graph |= bool(graph.borrowed)
         return graph
 
-    def backward(self, roots: list[Tensor], grads: list[Any], last: bool = False) -> None:
+    def backward(
+        self, roots: list[Any], grads: list[Any], last: bool = False, only: Any = None
+    ) -> None:
         """A backward pass as plain training runs it: outside autocast, freeing what it can."""
         retain = self._shares_graph and not (last and self.frees_shared_graph)
         if self._backward_random is not None:
@@ -84,9 +86,9 @@ class State:
             with ExitStack() as stack:
                 for kind in self._autocast:
                     stack.enter_context(torch.autocast(kind, enabled=False))
-                torch.autograd.backward(roots, grads, retain_graph=retain)
+                torch.autograd.backward(roots, grads, retain_graph=retain, inputs=only)
         else:
-            torch.autograd.backward(roots, grads, retain_graph=retain)
+            torch.autograd.backward(roots, grads, retain_graph=retain, inputs=only)
         if self._backward_random is not None:
             self._backward_random = self.random.capture()
 

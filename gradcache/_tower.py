@@ -1,6 +1,7 @@
 """A model with its stream of micro-batches, and what the replay must know about each."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -16,6 +17,7 @@ from gradcache._errors import UsageError
 from gradcache._latents import Latents
 from gradcache._random import RandomState
 from gradcache._reach import Reach
+from gradcache._stash import Stash, Stored
 
 Forward = Callable[[Any, Any], Any]
 
@@ -32,7 +34,8 @@ class MicroBatch:
     is_kept: bool = False  # Whether its graph lasts until the backward pass.
 
     def leaves(self) -> list[Any]:
-        return self.inputs
+        loaded = {leaf: leaf.load() for leaf in self.inputs if type(leaf) is Stored}
+        return [loaded[leaf] if type(leaf) is Stored else leaf for leaf in self.inputs]
 
 
 class Tower:
@@ -54,32 +57,53 @@ class Tower:
         self.kept: dict[int, list[Any]] = {}  # Outputs that still have their graph, by index.
         self.proxies: dict[Tensor, Tensor] = {}  # For each input that needs a gradient, a leaf.
         self.buffers: Buffers  # As this tower's first pass found them.
-        self._power_iteration = Values(())
+        self._once: list[Values] = []
         self._graph_sizes: set[int] = set()
         self._materialize()
 
     def begin(self, buffers: Buffers) -> None:
         self.buffers = buffers
-        self._power_iteration = Values(power_iteration_vectors(self.reach.modules))
+        self._once = [Values(power_iteration_vectors(self.reach.modules))]
 
-    def read(self) -> Iterator[MicroBatch]:
-        """The user's micro-batches, read once and recorded for the replay."""
+    def start_over(self) -> None:
+        """Forget the model's calls so far, but not the micro-batches."""
+        self.buffers.restore()
+        self.latents = Latents(self.latents.name, self.reach.modules)
+        self._graph_sizes.clear()
+        for batch in self.batches:
+            batch.protect = True
+
+    @contextmanager
+    def advancing_once(self, buffers: list[Tensor]) -> Iterator[None]:
+        """Every call of the model finds these buffers as they are now."""
+        self._once.append(Values(buffers))
+        try:
+            yield
+        finally:
+            self._once.pop()
+
+    def read(self, stash: Stash | None = None) -> Iterator[MicroBatch]:
+        """The micro-batches. The user's iterable is read once, and recorded for the replay."""
+        if self.batches:
+            yield from self.batches
+            return
+        # What a list holds stays in memory anyway. What a loader made is ours to put away.
+        stash = None if isinstance(self.source, (list, tuple)) else stash
         for batch in self.source:
             self.kept.clear()  # The one before was not the last.
-            self.batches.append(self._record(batch))
+            self.batches.append(self._record(batch, stash))
             del batch
             yield self.batches[-1]
-            if not torch.is_grad_enabled() and len(self.batches) > 1:
-                self.batches[-2].inputs = []  # Nothing will be replayed.
         if not self.batches:
             raise UsageError(
                 "There are no micro-batches. Pass at least one. A generator is empty the second "
                 "time it is read, so make a new one for each step."
             )
 
-    def _record(self, batch: Any) -> MicroBatch:
+    def _record(self, batch: Any, stash: Stash | None) -> MicroBatch:
         leaves, structure = _tree.flatten(batch)
         rows = None
+        stored: dict[Tensor, Stored] = {}
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 if leaf.dim() and not leaf.is_nested:
@@ -87,15 +111,23 @@ class Tower:
                 if leaf.requires_grad and torch.is_grad_enabled():
                     # Whatever made this input is backpropagated once, after all replays.
                     leaves[position] = self.proxies.setdefault(leaf, leaf.detach().requires_grad_())
+                elif stash is not None and leaf.is_cpu and type(leaf) is Tensor:
+                    if leaf not in stored:
+                        stored[leaf] = stash.put(leaf, compact=False)
+                    leaves[position] = stored[leaf]
         return MicroBatch(len(self.batches), leaves, structure, rows)
 
     def feed(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, list[Any]]]:
         return _transfer.feed(batches, self.device)
 
-    def call(self, batch: MicroBatch, inputs: list[Any]) -> tuple[list[Any], _tree.Node | None]:
+    def call(
+        self, batch: MicroBatch, inputs: list[Any], mode: Any = None
+    ) -> tuple[list[Any], _tree.Node | None]:
         """Call the model. Both passes do it here, with gradients on, so they take the same path."""
-        self._power_iteration.restore()
-        output = self.forward(self.model, _tree.unflatten(inputs, batch.structure))
+        for values in self._once:
+            values.restore()
+        with mode or nullcontext():
+            output = self.forward(self.model, _tree.unflatten(inputs, batch.structure))
         if batch.protect and torch.is_grad_enabled():
             batch.protect = any(x._version for x in inputs if isinstance(x, Tensor))
         inputs.clear()
@@ -104,6 +136,8 @@ class Tower:
     def cache(self, batch: MicroBatch, outputs: list[Any], structure: _tree.Node | None) -> None:
         self.latents.add(outputs, structure)
         self.kept[batch.index] = outputs
+        if not torch.is_grad_enabled():
+            batch.inputs = []  # Nothing will be replayed.
 
     def is_novel(self, batch: MicroBatch) -> bool:
         """Whether the graph just made is worth a survey: the model may have taken another path.
@@ -145,66 +179,6 @@ class Tower:
                 for module, mode in zip(modules, modes, strict=True):
                     module.training = mode
             return
-
-
-def make_towers(model: Any, batches: Any, forward: Any, device: Any) -> list[Tower]:
-    """Check `step`'s arguments, and pair each model with its stream."""
-    if not isinstance(model, (tuple, list)):
-        _check(model, batches, forward, "`batches`")
-        return [Tower(model, batches, forward, device, "output")]
-    is_streams = isinstance(batches, Iterable) and not _is_one_batch(batches)
-    streams = list(batches) if is_streams else []
-    if not model or len(streams) != len(model):
-        found = f"{len(streams)} items" if is_streams else f"one {type(batches).__name__}"
-        raise UsageError(
-            f"With {len(model)} towers, `batches` must hold one stream of micro-batches for each, "
-            f"but it is {found}. For example: "
-            "`step((image_net, text_net), (split(images, 2), split(texts, 16)), loss_fn)`."
-        )
-    forwards = _for_each(forward, "forward", len(model))
-    devices = _for_each(device, "device", len(model))
-    for index, arguments in enumerate(zip(model, streams, forwards, strict=True)):
-        _check(*arguments, f"`batches[{index}]`")
-    return [
-        Tower(
-            model[index], streams[index], forwards[index], devices[index], f"tower {index} output"
-        )
-        for index in range(len(model))
-    ]
-
-
-def _for_each(option: Any, name: str, count: int) -> Sequence[Any]:
-    if not isinstance(option, (tuple, list)):
-        return [option] * count
-    if len(option) != count:
-        raise UsageError(
-            f"`{name}` has {len(option)} entries for {count} towers. Give one for each, or a "
-            "single one for all."
-        )
-    return option
-
-
-def _is_one_batch(batches: Any) -> bool:
-    return isinstance(batches, (Mapping, str)) or hasattr(batches, "shape")
-
-
-def _check(model: Any, batches: Any, forward: Any, name: str) -> None:
-    if not isinstance(model, nn.Module):
-        raise UsageError(
-            f"The model must be an nn.Module, or a tuple of them, but is a {type(model).__name__}. "
-            "To call a method, pass the module and `forward=lambda model, b: model.encode(b)`."
-        )
-    if _is_one_batch(batches) or not (
-        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    ):
-        raise UsageError(
-            f"{name} must be an iterable of micro-batches, but is one {type(batches).__name__}. "
-            "Cut a large batch with `gradcache.split(batch, size)`."
-        )
-    if forward is not None and not callable(forward):
-        raise UsageError(
-            f"`forward` must be a function of (model, micro_batch), but is {forward!r:.60}."
-        )
 
 
 def _resolve(model: nn.Module, device: Any) -> torch.device | None:

@@ -1,13 +1,13 @@
-"""Models whose gradient would be wrong, refused before anything runs."""
+"""Models whose gradient would be wrong, and that are refused."""
 
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcache._errors import InexactError
+from gradcache._graph import Graph
 from gradcache._tower import Tower
 
 
-def refuse_unsupported(tower: Tower, batch_norm: str) -> None:
+def refuse_unsupported(tower: Tower) -> None:
     for module in tower.reach.modules:
         if isinstance(module, DistributedDataParallel) or "FSDP" in type(module).__name__:
             raise InexactError("Distributed wrappers are not supported. Pass the inner module.")
@@ -19,11 +19,16 @@ def refuse_unsupported(tower: Tower, batch_norm: str) -> None:
                 "An embedding with scale_grad_by_freq=True would count words in each micro-batch, "
                 "not in the batch. Switch that option off."
             )
-    for name, module in tower.model.named_modules() if batch_norm == "exact" else ():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
-            module.training or module.running_mean is None
-        ):
+
+
+def refuse_unseen_batch_norm(graph: Graph, since: int) -> None:
+    """The graph's last word on BatchNorm, for a call that the search of the model's code missed."""
+    for node in graph.nodes:
+        is_batch_norm = "BatchNorm" in node.name() and getattr(node, "_saved_training", False)
+        # Instance norm is BatchNorm of one row.
+        if is_batch_norm and node._sequence_nr() >= since and node._input_metadata[0].shape[0] > 1:
             raise InexactError(
-                f"BatchNorm layer {name!r} would use the statistics of each micro-batch, not the "
-                'batch\'s. Accept that with batch_norm="micro", or put the layer in eval mode.'
+                "The model takes batch statistics in a place where gradcache cannot pool them. "
+                "Call `F.batch_norm` from a module's `forward`, or accept the statistics of each "
+                'micro-batch with batch_norm="micro".'
             )

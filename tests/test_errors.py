@@ -4,7 +4,7 @@ from torch import nn
 
 from gradcache import GradCacheError, split, step
 from gradcache.losses import CLIPLoss
-from tests.reference import Apply, coupled, data, mlp
+from tests.reference import Apply, coupled, mlp
 
 X = torch.linspace(-1, 1, 28, dtype=torch.float64).view(7, 4)
 
@@ -72,8 +72,3 @@ def test_the_models_own_type_error_is_left_alone():
     with pytest.raises(TypeError, match="unsupported operand") as caught:
         step(mlp(Apply(lambda m, x: None + 1)), split(X, 2), coupled)
     assert not isinstance(caught.value, GradCacheError)
-
-
-def test_training_batch_norm_is_refused():
-    with pytest.raises(GradCacheError, match='batch_norm="micro"'):
-        step(mlp(nn.BatchNorm1d(6)), split(data(8, 4), 2), coupled)

@@ -32,6 +32,11 @@ FORWARD = (
     "dimension 0 (return them as a tuple), a result that depends on the number of rows, a loss "
     "that reads the model's attributes, or Python state that each forward changes."
 )
+QUIET = "Random layers were switched off for this comparison."
+NOT_FULL = (
+    "Not compared with one call on the full batch: the micro-batches cannot be joined, or the "
+    "model is random or stateful even in eval mode. Such a comparison sees more."
+)
 STATE = "the replay differs from the first pass. Look for Python state that each forward changes."
 
 
@@ -77,6 +82,9 @@ def _judge(trial: Trial, allowed: float) -> Report:
     if (report := _against_full_batch(trial, allowed)) is not None:
         return report
 
+    if trial.has_pooled_statistics:
+        return _judge_random_with_batch_norm(trial, allowed)
+
     in_order = trial.in_order()
     report = Report(IN_ORDER, compare(trial.step(), in_order), allowed)
     if report.faults:
@@ -86,17 +94,33 @@ def _judge(trial: Trial, allowed: float) -> Report:
     with trial.without_dropout():
         quiet = _against_full_batch(trial, allowed)
     if quiet is not None and not quiet.ok:
-        quiet.notes.append("Random layers were switched off for this comparison.")
+        quiet.notes.append(QUIET)
         return quiet
     if trial.has_micro_statistics:
         report.cause = MICRO
     elif mixes_samples(trial, allowed, in_order.is_stateful):
         report.cause = MIXING
     if quiet is None:
-        report.notes.append(
-            "Not compared with one call on the full batch: the micro-batches cannot be joined, or "
-            "the model is random or stateful even in eval mode. Such a comparison sees more."
-        )
+        report.notes.append(NOT_FULL)
+    return report
+
+
+def _judge_random_with_batch_norm(trial: Trial, allowed: float) -> Report:
+    """Here plain autograd has no way to draw the same masks and pool the statistics too."""
+    trial.step()  # It may refuse.
+    with trial.without_dropout():
+        report = _against_full_batch(trial, allowed)
+    if report is not None:
+        report.notes.append(QUIET)
+        return report
+    report = Report(
+        "finite differences of its own loss", {"slope": trial.slope_error()}, allowed**0.5
+    )
+    report.notes.append(NOT_FULL)
+    if report.faults:
+        report.cause = BACKWARD
+    elif mixes_samples(trial, allowed, is_stateful=True):
+        report.cause = MIXING
     return report
 
 

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from gradcache import _graph, _rows, _tree
+from gradcache._arguments import make_towers
+from gradcache._batchnorm.detect import may_use_batch_statistics, uses_batch_statistics
 from gradcache._buffers import Values, power_iteration_vectors
 from gradcache._calling import call_loss
 from gradcache._engine import take_step
 from gradcache._run import Models, Options, Run
-from gradcache._tower import Tower, make_towers
+from gradcache._tower import Tower
 
 
 @dataclass
@@ -41,9 +43,10 @@ class Trial:
         )
         self.modules, self.leaves = state.modules, [*state.leaves, *inputs]
         self._norms = [m for m in self.modules if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        self.has_micro_statistics = settings.batch_norm == "micro" and any(
-            norm.training or norm.running_mean is None for norm in self._norms
-        )
+        has_statistics = any(map(uses_batch_statistics, self.modules))
+        self.has_micro_statistics = has_statistics and settings.batch_norm == "micro"
+        may_pool = any(map(may_use_batch_statistics, towers))
+        self.has_pooled_statistics = may_pool and settings.batch_norm == "exact"
         parts = {
             f"tower {index}: " if towers[1:] else "": t.model for index, t in enumerate(towers)
         }
@@ -56,6 +59,21 @@ class Trial:
     def step(self) -> Outcome:
         with self.undone(self.streams):
             return self._outcome(take_step(self._run(self.streams)))
+
+    def slope_error(self) -> float:
+        """How far the loss's slope along `step`'s gradient is from what that gradient says."""
+        with self.undone(self.streams):
+            take_step(self._run(self.streams))
+            grads = {leaf: leaf.grad.to_dense() for leaf in self.leaves if leaf.grad is not None}
+        length = sum(float(grad.norm()) ** 2 for grad in grads.values()) ** 0.5
+        distance = max(torch.finfo(dtype).eps for dtype in self.dtypes) ** 0.4
+        losses = []
+        for sign in (1, -1):
+            with self.undone(self.streams), torch.no_grad():
+                for leaf, grad in grads.items():
+                    leaf.data.add_(grad, alpha=sign * distance / (length or 1))
+                losses.append(float(take_step(self._run(self.streams))))
+        return abs((losses[0] - losses[1]) / (2 * distance) - length) / (length or 1)
 
     def in_order(self) -> Outcome:
         """Plain autograd on each micro-batch in turn."""

@@ -9,6 +9,7 @@ from tests.benchmarks.harness import DEVICE
 
 JOBS = {
     "large-samples": engine.large_samples,
+    "resnet": engine.resnet,
     "overhead": engine.overhead,
     "losses": losses.large,
     "small-losses": losses.small,

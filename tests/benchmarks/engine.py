@@ -1,6 +1,9 @@
 """What the engine adds to the model's own work."""
 
+import tempfile
+
 import torch
+import torchvision
 from torch import nn
 
 import gradcache
@@ -27,6 +30,38 @@ def large_samples():
     return compare(
         title, methods, model.parameters(), baseline="Bare two-pass loop", reference="Full batch"
     )
+
+
+def resnet():
+    model = torchvision.models.resnet18(num_classes=128).to(DEVICE)
+    whole, loss_fn = torch.randn(32, 3, 128, 128), gradcache.losses.NTXentLoss()
+    batches = gradcache.split(whole, 2)
+
+    def forward(model, images):
+        """Neighbouring rows are the two views of one image."""
+        return model(images.to(DEVICE)).unflatten(0, (-1, 2)).unbind(1)
+
+    def step(**options):
+        return lambda: gradcache.step(model, batches, loss_fn, forward=forward, **options)
+
+    with tempfile.TemporaryDirectory() as directory:
+        methods = {
+            "gradcache": step(),
+            "gradcache, stash in files": step(offload=directory),
+            'gradcache, `batch_norm="micro"`': step(batch_norm="micro"),
+            "Bare two-pass loop": lambda: rivals.two_pass(
+                lambda x: forward(model, x), batches, loss_fn
+            ),
+            "Full batch": lambda: loss_fn(*forward(model, whole)).backward(),
+        }
+        title = "ResNet-18 with BatchNorm, 128 px, batch 32, micro-batch 2"
+        return compare(
+            title,
+            methods,
+            model.parameters(),
+            baseline="Bare two-pass loop",
+            reference="Full batch",
+        )
 
 
 def overhead():

@@ -1,0 +1,113 @@
+"""Catches a model's BatchNorm calls, and finds the same call in every micro-batch."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from sys import modules as loaded_modules
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gradcache._batchnorm.detect import MICRO
+from gradcache._batchnorm.site import Call, Site
+from gradcache._buffers import batch_counters
+from gradcache._errors import InexactError
+from gradcache._tower import MicroBatch, Tower
+
+Handler = Callable[[Site, Call], Tensor]
+Layer = tuple[int | None, int]  # Which buffer or weight it uses, if any, and its channels.
+
+
+@contextmanager
+def eagerly(tower: Tower) -> Iterator[None]:
+    """Compiled code would hide the calls. Counters of batches move once, like the statistics."""
+    with ExitStack() as stack:
+        stack.enter_context(tower.advancing_once(batch_counters(tower.reach.modules)))
+        if "torch._dynamo" in loaded_modules:  # Otherwise nothing is compiled.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+class Sites(dict[tuple[Layer, int], Site]):
+    """A tower's calls, by layer and by how often that layer was called before."""
+
+    def __init__(self, tower: Tower) -> None:
+        super().__init__()
+        buffers = (b for module in tower.reach.modules for b in module._buffers.values())
+        self._owned = {id(tensor) for tensor in (*tower.reach.leaves, *buffers)}
+        self._is_local: dict[int, bool] = {}
+
+    def layer(self, call: Call) -> Layer:
+        tensors = (t for t in (call.running_mean, call.weight) if t is not None)
+        bases = (id(tensor if tensor._base is None else tensor._base) for tensor in tensors)
+        return next((base for base in bases if base in self._owned), None), call.input.shape[1]
+
+    def is_local(self, x: Tensor, ordinal: int, rows: int | None) -> bool:
+        """Whether a call that belongs to no layer takes its statistics within samples or weights.
+
+        Instance norm, AdaIN and weight standardisation are often written as BatchNorm of one row.
+        """
+        if ordinal not in self._is_local:
+            if len(x) != 1 or isinstance(x._base, nn.Parameter):
+                self._is_local[ordinal] = len(x) == 1
+            elif rows is not None and rows > 1:
+                self._is_local[ordinal] = x.shape[1] % rows == 0
+            elif x._base is None or x._base.shape == x.shape:
+                self._is_local[ordinal] = False
+            else:
+                raise InexactError(
+                    f"A batch_norm call without weights or running statistics has an input of "
+                    f"shape {tuple(x.shape)}, which could be one sample or a reshaped instance "
+                    f"norm. Start with a micro-batch of two or more rows. {MICRO}"
+                )
+        return self._is_local[ordinal]
+
+
+class Intercept(TorchFunctionMode):
+    """For one call of the model: its BatchNorm calls go to `handler`."""
+
+    def __init__(self, sites: Sites, batch: MicroBatch, handler: Handler) -> None:
+        super().__init__()
+        self._sites, self._rows, self._handler = sites, batch.rows, handler
+        self._calls: Counter[Layer] = Counter()
+        self._anonymous = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        call = Call.parse(func, args, kwargs)
+        site = None if call is None else self.find(call)
+        if call is None or site is None:
+            return self.other(func, args, kwargs)
+        site.needs_gradient |= call.input.requires_grad
+        return self._handler(site, call)
+
+    def other(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    def find(self, call: Call) -> Site | None:
+        layer = self._sites.layer(call)
+        if layer[0] is None:
+            self._anonymous += 1
+            if self._sites.is_local(call.input, self._anonymous, self._rows):
+                return None
+        self._calls[layer] += 1
+        return self._sites.setdefault((layer, self._calls[layer]), Site())
+
+
+class InterceptRecomputation(Intercept):
+    """Also serves a backward pass, in which activation checkpointing repeats calls in any order."""
+
+    def __init__(self, sites: Sites, batch: MicroBatch, handler: Handler) -> None:
+        super().__init__(sites, batch, handler)
+        self.in_backward = False
+        self._made: dict[Layer, list[tuple[Tensor, Site | None]]] = defaultdict(list)
+
+    def find(self, call: Call) -> Site | None:
+        made = self._made[self._sites.layer(call)]
+        fingerprint = torch.linalg.vector_norm(call.input.detach().float())
+        if self.in_backward:
+            return min(made, key=lambda entry: float((entry[0] - fingerprint).abs()))[1]
+        made.append((fingerprint, super().find(call)))
+        return made[-1][1]

@@ -1,0 +1,255 @@
+"""Records the torch calls of one real forward, so that they can be run again in pieces.
+
+A tape is made anew in every step, for each kind of micro-batch, so it is never stale. It holds the
+calls and none of the Python between them. Whatever could make that Python act differently on
+another micro-batch makes the model `Untraceable`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradcache import _tree
+from gradcache._autocast import autocast_dtype
+from gradcache._batchnorm.intercept import Intercept, Sites
+from gradcache._batchnorm.site import Call, Site
+from gradcache._random import Randomness
+from gradcache._tower import MicroBatch
+
+# What a tensor tells without its values. Shapes are checked when the tape runs.
+_METADATA = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"),
+    *("dtype", "device", "layout", "requires_grad", "element_size", "itemsize", "get_device"),
+    *("type", "result_type", "grad_fn", "_version", "_base", "__hash__", "storage_offset"),
+}
+_READS_VALUES = {"is_nonzero"}
+_AUTOGRAD = {
+    *("backward", "grad", "register_hook", "retain_grad", "register_post_accumulate_grad_hook"),
+    "__set__",
+}
+
+
+class Untraceable(Exception):
+    """The reason completes "The model cannot be traced, because ..."."""
+
+
+@dataclass(eq=False)
+class Memory:
+    """A storage: a tensor and its views share one."""
+
+    is_external: bool = False  # It outlives the forward: a weight, a buffer, a constant.
+    has_data: bool = False  # It depends on the micro-batch.
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor at one moment: an in-place call makes a new value."""
+
+    segment: int
+    memory: Memory
+    shape: torch.Size
+    nbytes: int
+    device: torch.device
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class FreshGenerator:
+    """A generator that the forward made for itself, as it stood before a call."""
+
+    device: torch.device
+    state: Tensor
+
+
+@dataclass(eq=False)
+class Op:
+    func: Any
+    args: Any  # With a `Value` for each tensor that the forward made or was given.
+    kwargs: dict[str, Any]
+    grad: bool
+    autocast: torch.dtype | None
+    reads: list[Value]
+    results: list[Value] = field(default_factory=list)
+    rewrites: list[tuple[Value, Value]] = field(default_factory=list)  # Before and after.
+
+
+@dataclass(eq=False)
+class Tape:
+    inputs: list[Value | None] = field(default_factory=list)
+    segments: list[list[Op]] = field(default_factory=lambda: [[]])
+    sites: list[Site] = field(default_factory=list)  # Site i opens segment i + 1.
+    outputs: list[Any] = field(default_factory=list)
+    structure: _tree.Node | None = None
+    is_random: bool = False
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (tuple, list)):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, slice):
+        yield from tensors_in((value.start, value.stop, value.step))
+
+
+def substitute(value: Any, function: Any) -> Any:
+    """Apply `function` to everything in an argument but its containers."""
+    if isinstance(value, (tuple, list)):
+        items = [substitute(item, function) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if type(value) is slice:
+        return slice(*substitute((value.start, value.stop, value.step), function))
+    return function(value)
+
+
+class Recorder(Intercept):
+    """A reason not to trace is noted, not raised, so that the model's forward ends normally."""
+
+    def __init__(
+        self,
+        sites: Sites,
+        batch: MicroBatch,
+        inputs: list[Any],
+        random: Randomness,
+        counters: list[Tensor],
+        device_type: str,
+    ) -> None:
+        super().__init__(sites, batch, self._batch_norm)
+        self.tape = Tape()
+        self.reason: str | None = None
+        self._random, self._start = random, random.capture()
+        self._counters = set(counters)
+        self._device_type = device_type
+        self._values = WeakIdKeyDictionary()
+        for leaf in inputs:
+            if isinstance(leaf, Tensor) and leaf not in self._values:
+                self._define(leaf, Memory(has_data=True))
+            self.tape.inputs.append(self._values[leaf] if isinstance(leaf, Tensor) else None)
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._handler = _provisional  # Or the bound method would keep this alive in a cycle.
+
+    def finish(self, outputs: list[Any], structure: _tree.Node | None) -> Tape:
+        self.tape.outputs = [self._symbol(output) for output in outputs]
+        self.tape.structure = structure
+        self.tape.is_random = self._random.capture() != self._start
+        if self._random.python_has_moved(self._start):
+            self._refuse("it draws from Python's or NumPy's random generators")
+        return self.tape
+
+    def _refuse(self, reason: str) -> None:
+        self.reason = self.reason or reason
+
+    def _batch_norm(self, site: Site, call: Call) -> Tensor:
+        if call.input not in self._values:
+            self._refuse("it applies BatchNorm to a tensor that does not come from its input")
+        self.tape.sites.append(site)
+        self.tape.segments.append([])
+        op = self._op(site.normalize, (call.input, call.weight, call.bias, call.eps), {})
+        result = call.provisional()
+        op.results.append(self._define(result, Memory(has_data=True)))
+        self.tape.segments[-1].append(op)
+        return result
+
+    def other(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(func, "__name__", str(func))
+        if name == "__get__":
+            name = func.__self__.__name__
+        if name in _AUTOGRAD:
+            self._refuse(f"its forward uses autograd or sets a tensor's attribute ({name})")
+        if self.reason:
+            return func(*args, **kwargs)
+
+        tensors = list(tensors_in((args, tuple(kwargs.values()))))
+        versions = [_version(tensor) for tensor in tensors]
+        op = self._op(func, args, kwargs)
+        result = func(*args, **kwargs)
+        results = list(tensors_in(result))
+        written = [
+            t for t, version in zip(tensors, versions, strict=True) if _version(t) != version
+        ]
+        has_data = any(value.memory.has_data for value in op.reads)
+
+        if not results and not written:
+            self._note_read(name, op, has_data, is_silent=result is None)
+        elif not (written and self._counters.issuperset(written)):
+            self._note_call(op, tensors, results, written, has_data)
+        return result
+
+    def _note_read(self, name: str, op: Op, has_data: bool, is_silent: bool) -> None:
+        if name in _METADATA or (name.startswith("is_") and name not in _READS_VALUES):
+            return
+        if has_data or (op.reads and self._random.capture() != self._start):
+            kind = "a call with an unknown effect" if is_silent else "Python"
+            self._refuse(f"{kind} reads a tensor's values ({name}), as control flow does")
+
+    def _note_call(
+        self,
+        op: Op,
+        tensors: list[Tensor],
+        results: list[Tensor],
+        written: list[Tensor],
+        has_data: bool,
+    ) -> None:
+        if any(t.layout != torch.strided or t.is_nested for t in results):
+            return self._refuse("it makes sparse or nested tensors")
+        external = [tensor for tensor in tensors if tensor not in self._values]
+        if len(results) == 1 and not written and any(results[0] is t for t in external):
+            return None  # Such as `weight.to(dtype)`, when it has that dtype.
+        for tensor in written:
+            before = self._values.get(tensor)
+            if before is None or before.memory.is_external:
+                return self._refuse("its forward writes to a buffer or a weight")
+            before.memory.has_data |= has_data
+            op.rewrites.append((before, self._define(tensor, before.memory)))
+        for result in results:
+            base = next((tensor for tensor in tensors if _overlap(result, tensor)), None)
+            if base is None:
+                memory = Memory(has_data=has_data)
+            else:
+                memory = self._values[base].memory if base in self._values else Memory(True)
+            op.results.append(self._define(result, memory))
+        return self.tape.segments[-1].append(op)
+
+    def _op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Op:
+        tensors = tensors_in((args, tuple(kwargs.values())))
+        return Op(
+            func,
+            substitute(tuple(args), self._symbol),
+            {key: substitute(value, self._symbol) for key, value in kwargs.items()},
+            torch.is_grad_enabled(),
+            autocast_dtype(self._device_type),
+            [self._values[tensor] for tensor in tensors if tensor in self._values],
+        )
+
+    def _symbol(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return self._values.get(item, item)
+        if isinstance(item, torch.Generator) and not self._random.tracks(item):
+            return FreshGenerator(item.device, item.get_state())
+        return item
+
+    def _define(self, tensor: Tensor, memory: Memory) -> Value:
+        segment = len(self.tape.segments) - 1
+        nbytes = tensor.numel() * tensor.element_size()
+        value = Value(segment, memory, tensor.shape, nbytes, tensor.device, tensor.requires_grad)
+        self._values[tensor] = value
+        return value
+
+
+def _provisional(site: Site, call: Call) -> Tensor:
+    return call.provisional()
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _overlap(left: Tensor, right: Tensor) -> bool:
+    return right.layout == torch.strided and left.untyped_storage() is right.untyped_storage()

@@ -1,0 +1,252 @@
+"""What must never be baked into a trace, and what is refused."""
+
+import copy
+import itertools
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from gradcache import GradCacheError, split, step
+from tests.batchnorm.conftest import traced
+from tests.batchnorm.test_layers import block, norm
+from tests.reference import (
+    Apply,
+    assert_full_batch,
+    assert_matches,
+    assert_same,
+    coupled,
+    data,
+    mlp,
+)
+from tests.test_rollback import assert_every_fault_is_undone
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def routed(m, x):
+    """Some micro-batches send no row to an expert, or skip it."""
+    out, chosen = x.clone(), x[:, 0] > x[:, 1]
+    if chosen.any():
+        out[chosen] = m.a(x[chosen])
+    out[~chosen] = m.b(x[~chosen])
+    return out
+
+
+def masked(m, x):
+    chosen = x > 0
+    return m.a(x.masked_scatter(chosen, x[chosen].exp()))
+
+
+def view_across_a_cut(m, x):
+    x = x + 0
+    view = x[:, :3]
+    x += m.a(x.tanh())
+    return m.b(x) * view.sum(1, keepdim=True)
+
+
+def hooked_tensor(m, x):
+    x.register_hook(lambda grad: 2 * grad)
+    return m.a(x)
+
+
+def side_effect(m, x):
+    m.last = x.detach()
+    return m.a(x)
+
+
+def hooked(kind):
+    layer = block()
+    if kind == "forward":
+        layer[0].register_forward_hook(lambda module, args, output: output.sin())
+    else:
+        layer[0].register_full_backward_pre_hook(lambda module, grads: (3 * grads[0],))
+    return layer
+
+
+def reentrant(m, x):
+    return checkpoint(m.a, checkpoint(m.a, x, use_reentrant=True), use_reentrant=True)
+
+
+def two_blocks(function):
+    return Apply(function, a=block(), b=block())
+
+
+UNTRACEABLE = [
+    ("control flow", lambda: two_blocks(lambda m, x: m.a(x) if x.abs().max() < 99 else m.b(x))),
+    ("control flow", lambda: two_blocks(routed)),
+    ("depends on the data", lambda: two_blocks(masked)),
+    ("view crosses", lambda: two_blocks(view_across_a_cut)),
+    ("register_hook", lambda: two_blocks(hooked_tensor)),
+    ("Apply.last", lambda: two_blocks(side_effect)),
+    ("custom autograd", lambda: two_blocks(lambda m, x: m.b(Reverse.apply(m.a(x))))),
+    (
+        "custom autograd",
+        lambda: Apply(
+            reentrant, a=nn.Sequential(nn.Linear(6, 6), norm(track_running_stats=False), nn.Tanh())
+        ),
+    ),
+    ("has a hook", lambda: hooked("forward")),
+    ("has a hook", lambda: hooked("backward")),
+    ("writes to a buffer", lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))),
+]
+
+
+@pytest.mark.parametrize(("reason", "make"), UNTRACEABLE)
+def test_an_untraceable_model_is_exact_with_one_warning(reason, make):
+    model = mlp(norm(), make(), norm())
+    twin = copy.deepcopy(model)
+    with pytest.warns(UserWarning, match=f"{reason}.* times as long") as caught:
+        for _ in range(2):
+            assert_full_batch(model, data(16, 4), twin=twin, tolerance=1e-9)
+    assert len(caught) == 1 and caught[0].filename.endswith("reference.py")
+
+
+@pytest.mark.parametrize("draw", [random.random, lambda: torch.rand(()).item()])
+def test_each_micro_batch_makes_its_own_draw(draw):
+    model, x = mlp(norm(), Apply(lambda m, x: x * draw()), norm()), data(8, 4)
+
+    def plain(twin):
+        hidden = twin[:2](x)
+        return coupled(twin[3:](torch.cat([piece * draw() for piece in hidden.split(2)])))
+
+    with pytest.warns(UserWarning, match="cannot trace"):
+        assert_matches(model, split(x, 2), coupled, plain)
+
+
+@pytest.mark.filterwarnings("ignore:Exact BatchNorm")
+def test_a_buffer_that_follows_the_data_advances_once_for_each_micro_batch():
+    def centred(m, x):
+        m.mean.lerp_(x.detach().mean(0), 0.3)
+        return x - m.mean
+
+    model, x = mlp(norm(), Apply(centred, {"mean": data(6)}), norm()), data(8, 4)
+
+    def plain(twin):
+        return coupled(twin[3:](torch.cat([twin[2](piece) for piece in twin[:2](x).split(2)])))
+
+    assert_matches(model, split(x, 2), coupled, plain)
+
+
+def test_a_trace_is_never_stale():
+    layer = Apply(
+        lambda m, x: m.a(x.detach() if m.cut else x) * m.gain, a=block(), gain=1, cut=False
+    )
+    model = mlp(block(), layer)
+    twin = copy.deepcopy(model)
+    changes = [
+        lambda net: None,
+        lambda net: setattr(net[2], "gain", 3),
+        lambda net: net[1].eval(),
+        lambda net: net[0].requires_grad_(False),
+        lambda net: net.train().requires_grad_(),
+        lambda net: setattr(net[2], "cut", True),
+    ]
+    with traced():
+        for rows, change in enumerate(changes, 5):
+            change(model), change(twin)
+            assert_full_batch(model, data(rows, 4), twin=twin)
+
+
+def test_the_forward_is_not_run_for_each_micro_batch():
+    calls = itertools.count()
+    model = mlp(block(), Apply(lambda m, x: (next(calls), x)[1]), block())
+    with traced():
+        step(model, split(data(40, 4), 2), coupled)
+    assert next(calls) == 2  # The recording, and the call that checks it.
+
+
+@pytest.mark.filterwarnings("ignore:Exact BatchNorm")
+@pytest.mark.parametrize("place", [1, 2, 3])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_hidden_state_is_caught(place, hidden):
+    calls = itertools.count(1)
+
+    def counting(m, x):
+        m.calls += not hidden
+        return x * next(calls)
+
+    model = mlp(norm(), norm())
+    model.insert(place, Apply(counting, calls=0))
+    before = copy.deepcopy(model)
+    with pytest.raises(GradCacheError, match="did not repeat"):
+        step(model, split(data(8, 4), 2), coupled)
+    assert_same(model, before, 0)
+
+
+def test_layers_in_different_orders_are_refused():
+    model = mlp(two_blocks(lambda m, x: m.a(m.b(x)) if len(x) == 2 else m.b(m.a(x))))
+    with warnings.catch_warnings(), pytest.raises(GradCacheError, match="different orders"):
+        warnings.simplefilter("ignore")
+        step(model, split(data(5, 4), 2), coupled)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused():
+    with pytest.raises(GradCacheError, match="TorchScript"):
+        step(torch.jit.script(mlp(norm())), split(data(8, 4), 2), coupled)
+
+
+def test_a_call_that_no_search_finds_is_refused():
+    model = mlp(
+        Apply(
+            lambda m, x: getattr(F, "batch" + m.suffix)(x, None, None, training=True),
+            suffix="_norm",
+        )
+    )
+    with pytest.raises(GradCacheError, match="cannot pool"):
+        step(model, split(data(8, 4), 2), coupled)
+
+
+@pytest.mark.filterwarnings("ignore:Exact BatchNorm")
+def test_a_fault_at_every_call_of_the_sweeps_is_undone():
+    assert_every_fault_is_undone(KeyboardInterrupt, True, norm())
+
+
+def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monkeypatch, tmp_path):
+    from gradcache._stash import Stash
+
+    model, batches = mlp(block(), nn.Dropout(0.2), block()), split(data(6, 4), 2)
+    coupled(model(data(4, 4))).backward()
+    before = copy.deepcopy(model)
+    for parameter, original in zip(before.parameters(), model.parameters(), strict=True):
+        parameter.grad = original.grad.clone()
+    state, countdown = torch.get_rng_state(), [0]
+
+    def faulty(function):
+        def call(*args, **kwargs):
+            countdown[0] -= 1
+            if countdown[0] == 0:
+                raise torch.OutOfMemoryError
+            return function(*args, **kwargs)
+
+        return call
+
+    monkeypatch.setattr(Stash, "put", faulty(Stash.put))
+    monkeypatch.setattr(torch.autograd, "backward", faulty(torch.autograd.backward))
+    for at in itertools.count(1):
+        countdown[0] = at
+        try:
+            loss = step(model, batches, coupled, offload=tmp_path)
+        except torch.OutOfMemoryError:
+            assert_same(model, before, 0)
+            assert torch.equal(torch.get_rng_state(), state)
+        else:
+            break
+    assert at > 20
+    torch.set_rng_state(state)
+    countdown[0] = 0
+    assert step(before, batches, coupled) == loss
+    assert_same(model, before, 0)

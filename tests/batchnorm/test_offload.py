@@ -1,0 +1,106 @@
+"""What exact BatchNorm holds in memory and on disk."""
+
+import copy
+import errno
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+
+from examples._measure import peak_bytes
+from gradcache import GradCacheError, split, step
+from gradcache._stash import Stash
+from tests.batchnorm.test_layers import block
+from tests.reference import assert_full_batch, assert_same, coupled, data, mlp
+
+
+def test_with_files_a_resnet_takes_the_memory_of_two_samples(tmp_path):
+    model = torchvision.models.resnet18(num_classes=16)
+
+    def peak(run):
+        model.zero_grad()
+        return peak_bytes(run)
+
+    def cached(rows):
+        batches = (torch.randn(2, 3, 128, 128) for _ in range(rows // 2))
+        return peak(lambda: step(model, batches, coupled, offload=tmp_path))
+
+    plain = peak(lambda: coupled(model(torch.randn(2, 3, 128, 128))).backward())
+    small, large = cached(32), cached(320)
+    assert small <= 1.25 * plain
+    assert large <= 1.01 * small
+
+
+RESIDENT = """
+import resource, sys, torch, gradcache
+from torch import nn
+torch.set_num_threads(1)
+model = nn.Sequential(*(m for _ in range(4) for m in (nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))))
+for rows, offload in ((32, sys.argv[1]), (320, sys.argv[1]), (320, "auto")):
+    batches = (torch.randn(2, 8, 128, 128) for _ in range(rows // 2))
+    forward = lambda model, x: model(x).mean((2, 3))
+    gradcache.step(model, batches, lambda z: z.square().sum(), forward=forward, offload=offload)
+    print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_resident_memory_bears_that_out(tmp_path):
+    command = [sys.executable, "-c", RESIDENT, str(tmp_path)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2]
+    )
+    small, large, in_memory = map(float, done.stdout.split())
+    assert large - small < 20  # MiB
+    assert in_memory - small > 600
+
+
+def test_with_less_room_fewer_cuts_are_kept(monkeypatch):
+    held, put = [], Stash.put
+
+    def watched(stash, tensor):
+        held.append(stash._held)
+        return put(stash, tensor)
+
+    monkeypatch.setattr(Stash, "put", watched)
+    cut = 16 * 6 * 8
+    for room in (20 * cut, 8 * cut, 4 * cut, 2 * cut):
+        held.clear()
+        monkeypatch.setattr(Stash, "room", lambda stash, room=room: room)
+        assert_full_batch(mlp(*(block() for _ in range(12))), data(16, 4), tolerance=1e-9)
+        assert min(room // 3, 11 * cut) <= max(held) <= room
+
+
+def test_a_full_disk_names_the_size_and_is_undone(tmp_path, monkeypatch):
+    from gradcache._stash.file import File
+
+    model, write, writes = mlp(block(), block()), File.write, iter(range(9))
+    before = copy.deepcopy(model)
+
+    def filling(*args):
+        if next(writes, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(*args)
+
+    monkeypatch.setattr(File, "write", filling)
+    with pytest.raises(GradCacheError, match=r"needs .*\d") as caught:
+        step(model, split(data(8, 4), 2), coupled, offload=tmp_path)
+    assert str(tmp_path) in str(caught.value)
+    assert_same(model, before, 0)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_generators_inputs_wait_in_files_without_batch_norm_too(tmp_path):
+    model = torch.nn.Linear(4096, 2)
+
+    def peak(count):
+        batches = (torch.randn(16, 4096) for _ in range(count))
+        model.zero_grad()
+        return peak_bytes(
+            lambda: step(model, batches, lambda z: z.square().sum(), offload=tmp_path)
+        )
+
+    assert peak(40) < 1.1 * peak(4)

@@ -1,0 +1,74 @@
+"""Published networks, unmodified, against the full batch in float64."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import torchvision
+from open_clip.modified_resnet import ModifiedResNet
+from torch import nn
+from transformers import ResNetConfig, ResNetModel
+
+from gradcache import split, step
+from gradcache.losses import NTXentLoss
+from tests.batchnorm.conftest import traced
+from tests.reference import assert_same, coupled, data
+
+models = torchvision.models
+NETWORKS = {
+    "resnet18": lambda: models.resnet18(num_classes=8),
+    "resnet50": lambda: models.resnet50(num_classes=8),
+    "mobilenet_v3": lambda: models.mobilenet_v3_small(num_classes=8, dropout=0.0),
+    "efficientnet": lambda: models.efficientnet_b0(
+        num_classes=8, dropout=0.0, stochastic_depth_prob=0.0
+    ),
+    "densenet": lambda: models.DenseNet(4, (3, 3), 8, num_classes=8),
+    "timm fused": lambda: timm.create_model("regnety_002", num_classes=8, zero_init_last=False),
+    "timm standardised weights": lambda: timm.create_model("test_nfnet", num_classes=8),
+    "hugging face": lambda: ResNetModel(
+        ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 2])
+    ),
+    "open_clip": lambda: ModifiedResNet((1, 1, 1, 1), 8, heads=2, image_size=64, width=8),
+}
+
+
+def forward(model, images):
+    output = model(images)
+    return output if isinstance(output, torch.Tensor) else output.pooler_output
+
+
+def loss_fn(z):
+    return coupled(nn.functional.normalize(z.flatten(1)))
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_gradients_and_buffers_equal_the_full_batch(name):
+    model, images = NETWORKS[name]().double(), data(7, 3, 64, 64)
+    twin = copy.deepcopy(model)
+    with traced():
+        step(model, split(images, 2), loss_fn, forward=forward)
+    loss_fn(forward(twin, images)).backward()
+    assert_same(model, twin, 1e-9)
+
+
+def test_twenty_steps_of_simclr_end_at_the_same_weights():
+    layers = [nn.Conv2d(1, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(True)]
+    layers += [models.resnet.BasicBlock(8, 8), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    layers += [nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(True), nn.Linear(16, 8)]
+    model = nn.Sequential(*layers).double()
+    twin, start, loss = copy.deepcopy(model), model[0].weight.clone(), NTXentLoss()
+    optimizers = [
+        torch.optim.SGD(m.parameters(), 0.1, 0.9, weight_decay=1e-4) for m in (model, twin)
+    ]
+    for _ in range(20):
+        images = data(16, 1, 8, 8)
+        views = [images + 0.3 * torch.randn_like(images) for _ in range(2)]
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        step((model, model), [split(view, 2) for view in views], loss)
+        loss(*map(twin, views)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same(model, twin, 1e-9)
+    assert (model[0].weight - start).norm() > 0.1
