@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
-from gradcache import _graph, _rows, _tree
+from gradcache import _graph, _tree
 from gradcache._autocast import autocast_dtype
 from gradcache._errors import UsageError
+from gradcache._pieces import Pieces
 
 _CONTAINERS = (tuple, list, Mapping, SimpleNamespace)
 _SELECT = "or return only what the loss needs, with `forward=`."
@@ -20,9 +20,11 @@ _SELECT = "or return only what the loss needs, with `forward=`."
 class Column:
     """One tensor output, across all micro-batches."""
 
-    def __init__(self, name: str, first: Tensor, is_buffer: bool) -> None:
+    def __init__(self, name: str, first: Tensor, is_buffer: bool, expected: int) -> None:
+        if first.layout != torch.strided or first.is_nested:
+            raise UsageError(f"{name} is a sparse or nested tensor. Make it dense, {_SELECT}")
         self.name = name
-        self.pieces: list[Tensor] = []
+        self.pieces = Pieces(first, expected)
         self.shared = first.dim() == 0 or is_buffer or _graph.is_parameter_function(first)
         self.resembles_parameter = _graph.resembles_parameter(first)
         self.feeds_another = False  # Whether another output is computed from this one.
@@ -35,20 +37,22 @@ class Column:
     def add(self, output: Tensor) -> None:
         if output.requires_grad:
             self.last_trainable = len(self.pieces)
-        self.pieces.append(output.detach() if _is_private(output) else output.detach().clone())
+        if output.dtype != self.pieces.dtype:
+            raise _unjoinable(self, self.pieces.dtype, output.dtype, len(self.pieces))
+        self.pieces.append(output)
 
     @property
     def rows(self) -> list[int]:
-        return [piece.shape[0] for piece in self.pieces]
+        return [shape[0] for shape in self.pieces.shapes]
 
     def varies(self) -> Tensor:
         """For each micro-batch, whether its value differs from the first one's."""
-        values = torch.stack(self.pieces)
+        values = self.pieces.flat().view(len(self.pieces), self.pieces.shapes[0].numel())
         same = (values == values[0]) | (values.isnan() & values[0].isnan())
-        return ~same.reshape(len(values), -1).all(dim=1)
+        return ~same.all(dim=1)
 
     def join(self) -> Tensor:
-        joined = self.pieces[0].clone() if self.shared else _rows.concatenate(self.pieces)
+        joined = self.pieces[0].clone() if self.shared else self.pieces.concatenate()
         if self.last_trainable is not None:
             self.is_finite = joined.isfinite().all()
         return self.widen(joined)
@@ -68,8 +72,8 @@ class Column:
             return self.grad if index == self.last_trainable else None
         if not self._shares:
             self._shares = self.grad.to_dense().split(self.rows)
-        share, piece = self._shares[index], self.pieces[index]
-        return share if share.shape == piece.shape else share[:, : piece.shape[1]]
+        share, shape = self._shares[index], self.pieces.shapes[index]
+        return share if share.shape == shape else share[:, : shape[1]]
 
 
 class _Joined(torch.autograd.Function):
@@ -91,7 +95,8 @@ class _Joined(torch.autograd.Function):
 class Latents:
     """One tower's outputs, without their graphs."""
 
-    def __init__(self, name: str, modules: Sequence[nn.Module]) -> None:
+    def __init__(self, name: str, modules: Sequence[nn.Module], expected: int) -> None:
+        self._expected = expected  # Micro-batches, or 0 if that is not known.
         self.name = name
         self._modules = modules
         self.count = 0
@@ -117,7 +122,7 @@ class Latents:
         buffers = {id(buffer) for module in self._modules for buffer in module._buffers.values()}
         for position, name in enumerate(_tree.paths(structure, self.name)):
             if isinstance(leaf := leaves[position], Tensor):
-                self.columns[position] = Column(name, leaf, id(leaf) in buffers)
+                self.columns[position] = Column(name, leaf, id(leaf) in buffers, self._expected)
             else:
                 self._constants[position] = leaf
         if sum(leaves[position].requires_grad for position in self.columns) > 1:
@@ -170,42 +175,30 @@ class Latents:
         return roots, grads
 
 
-def _is_private(output: Tensor) -> bool:
-    """Whether an output can be cached as it is, so that joining is its only copy.
-
-    A view would keep its whole base alive. The result of a write, of a compiled graph or of no
-    operation at all may be memory that the next call overwrites.
-    """
-    return (
-        output.grad_fn is not None
-        and not isinstance(output.grad_fn, BackwardCFunction)
-        and output._base is None
-        and output._version == 0
-    )
-
-
 def _check_shapes(column: Column, columns: list[Column]) -> None:
-    first = column.pieces[0]
+    first = column.pieces.shapes[0]
     own = 0 if column.shared else 2 if _is_masked(column, columns) else 1  # Free dimensions.
-    expected = first.dim(), first.shape[own:], first.dtype
-    for index, piece in enumerate(column.pieces):
-        if (piece.dim(), piece.shape[own:], piece.dtype) != expected:
-            raise UsageError(
-                f"{column.name} cannot be joined: it has shape {tuple(first.shape)} "
-                f"({first.dtype}) in micro-batch 0 and {tuple(piece.shape)} ({piece.dtype}) in "
-                f"micro-batch {index}. Outputs may differ only in their number of rows. Return "
-                f"token-level outputs together with their mask, {_SELECT}"
-            )
+    for index, shape in enumerate(column.pieces.shapes):
+        if (len(shape), shape[own:]) != (len(first), first[own:]):
+            raise _unjoinable(column, f"shape {tuple(first)}", tuple(shape), index)
+
+
+def _unjoinable(column: Column, first: object, other: object, index: int) -> UsageError:
+    return UsageError(
+        f"{column.name} cannot be joined: it has {first} in micro-batch 0 and {other} in "
+        f"micro-batch {index}. Outputs may differ only in their number of rows. Return "
+        f"token-level outputs together with their mask, {_SELECT}"
+    )
 
 
 def _is_masked(column: Column, columns: list[Column]) -> bool:
     """Whether a column's length varies, and a mask among the outputs varies with it."""
-    if len({piece.shape[1:2] for piece in column.pieces}) == 1:
+    if len({shape[1:2] for shape in column.pieces.shapes}) == 1:
         return False
-    shapes = [piece.shape[:2] for piece in column.pieces]
+    shapes = [shape[:2] for shape in column.pieces.shapes]
     for mask in columns:
-        if mask.last_trainable is None and [piece.shape for piece in mask.pieces] == shapes:
-            values = torch.cat([piece.flatten() for piece in mask.pieces])
+        if mask.last_trainable is None and mask.pieces.shapes == shapes:
+            values = mask.pieces.flat()
             if values.dtype == torch.bool or ((values == 0) | (values == 1)).all():
                 return True
     return False
@@ -223,7 +216,7 @@ def _is_broadcast(column: Column, columns: list[Column], input_rows: list[int | 
     )
     return bool(
         (has_other_rows or column.resembles_parameter)
-        and len({piece.shape for piece in column.pieces}) == 1
+        and len(set(column.pieces.shapes)) == 1
         and not column.varies().any()
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Tower:
         self.forward = forward or call_model
         self.device = _resolve(model, device)
         self.reach = Reach(model, forward)
-        self.latents = Latents(name, self.reach.modules)
+        self.latents = Latents(name, self.reach.modules, length_hint(source))
         self.batches: list[MicroBatch] = []
         self.kept: dict[int, list[Any]] = {}  # Outputs that still have their graph, by index.
         self.proxies: dict[Tensor, Tensor] = {}  # For each input that needs a gradient, a leaf.
@@ -68,7 +69,7 @@ class Tower:
     def start_over(self) -> None:
         """Forget the model's calls so far, but not the micro-batches."""
         self.buffers.restore()
-        self.latents = Latents(self.latents.name, self.reach.modules)
+        self.latents = Latents(self.latents.name, self.reach.modules, len(self.batches))
         self._graph_sizes.clear()
         for batch in self.batches:
             batch.protect = True

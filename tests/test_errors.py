@@ -33,7 +33,7 @@ def varying(function):
         (varying(lambda z, last: (z,) if last else z), "micro-batch 3, the structure is a tuple"),
         (varying(lambda z, last: (z, None if last else z)), r"output\[1\] is a NoneType"),
         (varying(lambda z, last: (z, "b" if last else "a")), r"output\[1\] is 'b', not 'a'"),
-        (varying(lambda z, last: z[:, :2] if last else z), r"\(1, 2\) .* in micro-batch 3"),
+        (varying(lambda z, last: z[:, :2] if last else z), r"\(1, 2\) in micro-batch 3"),
         (varying(lambda z, last: z.float() if last else z), "float32.* in micro-batch 3"),
         (varying(lambda z, last: z.sum() if last else z), "cannot be joined"),
         (

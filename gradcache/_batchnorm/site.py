@@ -95,7 +95,7 @@ class Site:
 
     def add(self, x: Tensor) -> None:
         self._parts.append(Moments.of(x))
-        if len(self._parts) == 32:  # So that memory does not grow with the batch.
+        if len(self._parts) == 8:  # So that memory does not grow with the batch.
             self._parts = [Moments.merge(self._parts)]
 
     def reset(self) -> None:

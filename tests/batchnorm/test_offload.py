@@ -29,7 +29,7 @@ def test_with_files_a_resnet_takes_the_memory_of_two_samples(tmp_path):
         return peak(lambda: step(model, batches, coupled, offload=tmp_path))
 
     plain = peak(lambda: coupled(model(torch.randn(2, 3, 128, 128))).backward())
-    small, large = cached(32), cached(320)
+    small, large = cached(8), cached(320)
     assert small <= 1.25 * plain
     assert large <= 1.01 * small
 
