@@ -28,8 +28,8 @@ class LateStream:
         return result
 
     def copy(self, target, source, non_blocking=False, copy=torch.Tensor.copy_):
-        if source.is_cpu:
-            return copy(target, source)
+        if source.is_cpu or not target.is_cpu:
+            return copy(target, source, non_blocking)
         assert non_blocking, "The host would wait."
         self.queue.append((weakref.ref(target), on_host(source).clone()))
 
