@@ -1,5 +1,6 @@
 """Catches a model's BatchNorm calls, and finds the same call in every micro-batch."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,8 @@ from gradcache._batchnorm.site import Call, Site
 from gradcache._buffers import batch_counters
 from gradcache._errors import InexactError
 from gradcache._tower import MicroBatch, Tower
+
+_KERNELS = re.compile("_?(native|cudnn|miopen)_batch_norm")
 
 Handler = Callable[[Site, Call], Tensor]
 Layer = tuple[int | None, int]  # Which buffer or weight it uses, if any, and its channels.
@@ -37,6 +40,13 @@ class Sites(dict[tuple[Layer, int], Site]):
         super().__init__()
         buffers = (b for module in tower.reach.modules for b in module._buffers.values())
         self._owned = {id(tensor) for tensor in (*tower.reach.leaves, *buffers)}
+        self._bare_widths = {  # Of the layers that have no tensor to know them by.
+            module.num_features
+            for module in tower.reach.modules
+            if isinstance(module, nn.modules.batchnorm._BatchNorm)
+            and module.weight is None
+            and module.running_mean is None
+        }
         self._is_local: dict[int, bool] = {}
 
     def layer(self, call: Call) -> Layer:
@@ -52,6 +62,8 @@ class Sites(dict[tuple[Layer, int], Site]):
         if ordinal not in self._is_local:
             if len(x) != 1 or isinstance(x._base, nn.Parameter):
                 self._is_local[ordinal] = len(x) == 1
+            elif x.shape[1] in self._bare_widths:
+                self._is_local[ordinal] = False
             elif rows is not None and rows > 1:
                 self._is_local[ordinal] = x.shape[1] % rows == 0
             elif x._base is None or x._base.shape == x.shape:
@@ -77,6 +89,12 @@ class Intercept(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         call = Call.parse(func, args, kwargs)
+        if (
+            call is None
+            and _KERNELS.match(getattr(func, "__name__", ""))
+            and any(a is True for a in args)
+        ):
+            raise InexactError(f"{func.__name__} cannot be made exact. Call F.batch_norm. {MICRO}")
         site = None if call is None else self.find(call)
         if call is None or site is None:
             return self.other(func, args, kwargs)
@@ -106,8 +124,18 @@ class InterceptRecomputation(Intercept):
 
     def find(self, call: Call) -> Site | None:
         made = self._made[self._sites.layer(call)]
-        fingerprint = torch.linalg.vector_norm(call.input.detach().float())
-        if self.in_backward:
-            return min(made, key=lambda entry: float((entry[0] - fingerprint).abs()))[1]
-        made.append((fingerprint, super().find(call)))
-        return made[-1][1]
+        values = call.input.detach().flatten().float()
+        fingerprint = (values * torch.arange(len(values), device=values.device).float().cos()).sum()
+        if not self.in_backward:
+            made.append((fingerprint, super().find(call)))
+            return made[-1][1]
+        distances = [float((other - fingerprint).abs()) for other, _ in made]
+        nearest = {
+            site for (_, site), d in zip(made, distances, strict=True) if not d > min(distances)
+        }
+        if len(nearest) != 1 and fingerprint.isfinite():
+            raise InexactError(
+                "Activation checkpointing repeats a BatchNorm call that cannot be told from another "
+                f"call of that layer on the same input. Do not checkpoint that layer. {MICRO}"
+            )
+        return nearest.pop()

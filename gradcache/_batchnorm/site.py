@@ -31,12 +31,16 @@ class Call(NamedTuple):
         """The call, if it is one that takes statistics from its input."""
         if func is F.batch_norm:
             call = Call(*args, **kwargs)
-        elif func is torch.batch_norm:
+        elif func in _TORCH_FORMS:
             named = dict(zip(_TORCH_ORDER, args, strict=False), **kwargs)
             call = Call(**{name: named[name] for name in _TORCH_ORDER})
         else:
             return None
         return call if call.training else None
+
+    @property
+    def running(self) -> list[Tensor]:
+        return [tensor for tensor in (self.running_mean, self.running_var) if tensor is not None]
 
     def provisional(self) -> Tensor:
         """A stand-in for when the batch's statistics are not known yet. It changes no buffer."""
@@ -46,6 +50,7 @@ class Call(NamedTuple):
         return site.normalize(self.input, self.weight, self.bias, self.eps)
 
 
+_TORCH_FORMS = (torch.batch_norm, torch.ops.aten.batch_norm, torch.ops.aten.batch_norm.default)
 _TORCH_ORDER = (
     *("input", "weight", "bias", "running_mean", "running_var"),
     *("training", "momentum", "eps"),

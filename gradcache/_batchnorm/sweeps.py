@@ -17,7 +17,7 @@ from gradcache import _graph
 from gradcache._batchnorm.detect import MICRO
 from gradcache._batchnorm.intercept import Intercept, InterceptRecomputation, Sites
 from gradcache._batchnorm.site import Call, Moments, Site
-from gradcache._buffers import batch_counters
+from gradcache._buffers import Values, batch_counters
 from gradcache._checks import CAUSES, fetch, tolerance
 from gradcache._errors import InexactError
 from gradcache._run import Run
@@ -39,6 +39,7 @@ class Sweeps:
         self._pooled: list[Site] = []  # In the order of pooling.
         self._members: dict[Site, set[int]] = defaultdict(set)  # The micro-batches that reach it.
         self._after: dict[Site, set[Site]] = defaultdict(set)  # The calls seen to come before it.
+        self._running: set[Tensor] = set()
         self._is_reentrant = False
         for batch, inputs in tower.feed(tower.batches):
             self._rehearse(batch, inputs)
@@ -51,6 +52,7 @@ class Sweeps:
         def handler(site: Site, call: Call) -> Tensor:
             self._after[site].update(path)
             path.append(site)
+            self._running.update(t if t._base is None else t._base for t in call.running)
             return call.provisional()
 
         self._run.state.record(batch, inputs)
@@ -59,9 +61,12 @@ class Sweeps:
     def _sweep(self, label: str) -> Iterator[tuple[MicroBatch, list[Any]]]:
         tower = self._tower
         tower.buffers.restore()
+        # Each micro-batch moves the running statistics as the batch would, in case it reads them.
+        running = Values(self._running)
         for batch, inputs in self._run.track(tower.feed(tower.batches), label, tower.batches):
             self._run.state.random.rewind(batch.random)
             yield batch, inputs
+            running.restore()
 
     def encode(self) -> None:
         while True:
@@ -191,6 +196,7 @@ class Sweeps:
 def _normalize(site: Site, call: Call) -> Tensor:
     if site.moments is None:
         raise _unsteady(None)
+    site.update_running_statistics(call)
     x = _Corrected.apply(call.input, site) if site.has_correction else call.input
     return site.normalize(x, call.weight, call.bias, call.eps)
 

@@ -26,7 +26,6 @@ _METADATA = {
     *("dtype", "device", "layout", "requires_grad", "element_size", "itemsize", "get_device"),
     *("type", "result_type", "grad_fn", "_version", "_base", "__hash__", "storage_offset"),
 }
-_READS_VALUES = {"is_nonzero"}
 _AUTOGRAD = {
     *("backward", "grad", "register_hook", "retain_grad", "register_post_accumulate_grad_hook"),
     "__set__",
@@ -124,6 +123,9 @@ class Recorder(Intercept):
         self.reason: str | None = None
         self._random, self._start = random, random.capture()
         self._counters = set(counters)
+        self._clock = batch.clock
+        self._running: set[int] = set()  # The storages of running statistics.
+        self._consulted: set[int] = set()  # Those outside the tape whose values a call has used.
         self._device_type = device_type
         self._values = WeakIdKeyDictionary()
         for leaf in inputs:
@@ -139,6 +141,8 @@ class Recorder(Intercept):
         self.tape.outputs = [self._symbol(output) for output in outputs]
         self.tape.structure = structure
         self.tape.is_random = self._random.capture() != self._start
+        if self._running & self._consulted:
+            self._refuse("it reads the running statistics that BatchNorm is moving")
         if self._random.python_has_moved(self._start):
             self._refuse("it draws from Python's or NumPy's random generators")
         return self.tape
@@ -149,6 +153,7 @@ class Recorder(Intercept):
     def _batch_norm(self, site: Site, call: Call) -> Tensor:
         if call.input not in self._values:
             self._refuse("it applies BatchNorm to a tensor that does not come from its input")
+        self._running.update(map(_storage, call.running))
         self.tape.sites.append(site)
         self.tape.segments.append([])
         op = self._op(site.normalize, (call.input, call.weight, call.bias, call.eps), {})
@@ -163,6 +168,8 @@ class Recorder(Intercept):
             name = func.__self__.__name__
         if name in _AUTOGRAD:
             self._refuse(f"its forward uses autograd or sets a tensor's attribute ({name})")
+        if torch._C._are_functorch_transforms_active():
+            self._refuse("it uses a transform of torch.func")
         if self.reason:
             return func(*args, **kwargs)
 
@@ -175,16 +182,21 @@ class Recorder(Intercept):
             t for t, version in zip(tensors, versions, strict=True) if _version(t) != version
         ]
         has_data = any(value.memory.has_data for value in op.reads)
+        if not (results or written) and _is_metadata(name):
+            return result
 
+        if tensors and not (results and _overlap(results[0], tensors[0])):  # More than a view.
+            self._consulted.update(_storage(t) for t in tensors if self._is_external(t))
         if not results and not written:
             self._note_read(name, op, has_data, is_silent=result is None)
         elif not (written and self._counters.issuperset(written)):
             self._note_call(op, tensors, results, written, has_data)
         return result
 
+    def _is_external(self, tensor: Tensor) -> bool:
+        return tensor not in self._values or self._values[tensor].memory.is_external
+
     def _note_read(self, name: str, op: Op, has_data: bool, is_silent: bool) -> None:
-        if name in _METADATA or (name.startswith("is_") and name not in _READS_VALUES):
-            return
         if has_data or (op.reads and self._random.capture() != self._start):
             kind = "a call with an unknown effect" if is_silent else "Python"
             self._refuse(f"{kind} reads a tensor's values ({name}), as control flow does")
@@ -230,7 +242,11 @@ class Recorder(Intercept):
 
     def _symbol(self, item: Any) -> Any:
         if isinstance(item, Tensor):
-            return self._values.get(item, item)
+            if (value := self._values.get(item)) is not None:
+                value.requires_grad |= item.requires_grad  # A write to a view can change this.
+                return value
+            if item.grad_fn is not None and item.grad_fn._sequence_nr() >= self._clock:
+                self._refuse("part of it runs in TorchScript or a custom autograd function")
         if isinstance(item, torch.Generator) and not self._random.tracks(item):
             return FreshGenerator(item.device, item.get_state())
         return item
@@ -252,4 +268,12 @@ def _version(tensor: Tensor) -> int:
 
 
 def _overlap(left: Tensor, right: Tensor) -> bool:
-    return right.layout == torch.strided and left.untyped_storage() is right.untyped_storage()
+    return _storage(left) == _storage(right)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def _is_metadata(name: str) -> bool:
+    return name in _METADATA or (name.startswith("is_") and name != "is_nonzero")

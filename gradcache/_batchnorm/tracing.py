@@ -90,7 +90,7 @@ def _signature(batch: MicroBatch) -> Hashable:
     """Everything about a micro-batch that Python can see without reading a tensor's values."""
     leaves = batch.leaves()
     first = {id(leaf): position for position, leaf in reversed(list(enumerate(leaves)))}
-    parts: list[Hashable] = [repr(batch.structure)]
+    parts: list[Any] = [repr(batch.structure)]
     for leaf in leaves:
         if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested:
             parts.append((leaf.shape, leaf.dtype, leaf.requires_grad, first[id(leaf)]))

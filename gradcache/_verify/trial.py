@@ -32,7 +32,10 @@ class Trial:
         self, model: Models, batches: Any, loss_fn: Callable[..., Tensor], options: dict[str, Any]
     ) -> None:
         self.model, self.loss_fn = model, loss_fn
-        self.options = {**options, "scaler": None}  # It would only multiply both sides.
+        self.options: dict[str, Any] = {
+            **options,
+            "scaler": None,
+        }  # It would only multiply both sides.
         settings = Options(**self.options)
         towers = make_towers(model, batches, settings.forward, settings.device)
         self.streams = [[_cut_off(batch) for batch in tower.source] for tower in towers]
@@ -94,9 +97,12 @@ class Trial:
             after = self._state_buffers()
             loss = call_loss(self.loss_fn, outputs if run.has_towers else outputs[0])
             run.state.survey([loss], clock)
+            # Checkpointing would move these a second time, and `step` does not.
+            statistics = Values(buffer for norm in self._norms for buffer in norm.buffers())
             if loss.requires_grad:
                 run.state.backward([loss], [None])
                 run.state.deliver_to_inputs(run.proxies)
+            statistics.restore()
             outcome = self._outcome(loss)
         outcome.is_random = is_random
         outcome.is_stateful = len(before) != len(after) or not all(map(torch.equal, before, after))
@@ -197,7 +203,7 @@ class Trial:
 
     def _outcome(self, loss: Tensor) -> Outcome:
         names: dict[Tensor, str] = {}
-        buffers = {}
+        buffers: dict[str, Tensor] = {}
         for prefix, part in self._parts.items():
             for name, parameter in part.named_parameters():
                 names.setdefault(parameter, prefix + name)

@@ -80,6 +80,10 @@ def reentrant(m, x):
     return checkpoint(m.a, checkpoint(m.a, x, use_reentrant=True), use_reentrant=True)
 
 
+def mirrored(m, x):
+    return checkpoint(m.a, x, use_reentrant=True) * checkpoint(m.a, x.flip(1), use_reentrant=True)
+
+
 def two_blocks(function):
     return Apply(function, a=block(), b=block())
 
@@ -98,6 +102,16 @@ UNTRACEABLE = [
             reentrant, a=nn.Sequential(nn.Linear(6, 6), norm(track_running_stats=False), nn.Tanh())
         ),
     ),
+    (
+        "custom autograd",
+        lambda: Apply(mirrored, a=nn.Sequential(norm(track_running_stats=False), nn.Tanh())),
+    ),
+    (
+        "running statistics",
+        lambda: Apply(lambda m, x: m.a(x * m.a.running_var.clone()).sin() * x, a=norm()),
+    ),
+    ("running statistics", lambda: Apply(lambda m, x: (m.a(x) + m.a.running_mean).sin(), a=norm())),
+    ("torch.func", lambda: Apply(lambda m, x: torch.vmap(torch.sin)(x))),
     ("has a hook", lambda: hooked("forward")),
     ("has a hook", lambda: hooked("backward")),
     ("writes to a buffer", lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))),

@@ -74,6 +74,12 @@ def instance_norm_trick(m, x):
     return m.a(F.batch_norm(x.reshape(1, 2 * len(x), 3), None, None, training=True).view_as(x))
 
 
+def written_through_a_view(m, x):
+    out = torch.zeros_like(x)
+    out[:, :3].copy_(x[:, 3:])
+    return m.a(out + 0) + m.b(out)
+
+
 def dense_layers():
     return nn.ModuleList(nn.Sequential(norm(6 * n), nn.Linear(6 * n, 6)) for n in (1, 2, 3, 4))
 
@@ -105,6 +111,15 @@ LAYERS = {
     "dense": lambda: Apply(dense, layers=dense_layers()),
     "dead end": lambda: Apply(lambda m, x: (m.a(x), m.b(x))[1], a=block(), b=block()),
     "without gradient": lambda: Apply(without_gradient, a=block(), b=block()),
+    "written through a view": lambda: Apply(written_through_a_view, a=block(), b=norm()),
+    "one row of channels": lambda: Apply(
+        lambda m, x: m.a(x.T[None])[0].T, a=norm(affine=False, track_running_stats=False)
+    ),
+    "aten": lambda: Apply(
+        lambda m, x: torch.ops.aten.batch_norm.default(
+            x, None, None, None, None, True, 0.1, 1e-3, False
+        )
+    ),
     "instance norm trick": lambda: Apply(instance_norm_trick, a=block()),
     "checkpointed": lambda: Apply(
         lambda m, x: checkpoint(m.a, checkpoint(m.a, x, use_reentrant=False), use_reentrant=False),
