@@ -22,8 +22,8 @@ def make_towers(model: Any, batches: Any, forward: Any, device: Any) -> list[Tow
             f"but it is {found}. For example: "
             "`step((image_net, text_net), (split(images, 2), split(texts, 16)), loss_fn)`."
         )
-    forwards = _for_each(forward, "forward", len(model))
-    devices = _for_each(device, "device", len(model))
+    forwards = for_each(forward, "forward", len(model))
+    devices = for_each(device, "device", len(model))
     for index, arguments in enumerate(zip(model, streams, forwards, strict=True)):
         _check(*arguments, f"`batches[{index}]`")
     return [
@@ -34,7 +34,7 @@ def make_towers(model: Any, batches: Any, forward: Any, device: Any) -> list[Tow
     ]
 
 
-def _for_each(option: Any, name: str, count: int) -> Sequence[Any]:
+def for_each(option: Any, name: str, count: int) -> Sequence[Any]:
     if not isinstance(option, (tuple, list)):
         return [option] * count
     if len(option) != count:

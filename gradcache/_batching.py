@@ -3,28 +3,63 @@
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from numbers import Integral, Number
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar, overload
 
-from gradcache import _rows
+from gradcache import _packing, _rows
 from gradcache._errors import UsageError
 
 T = TypeVar("T")
 
 
-def split(batch: Any, size: int) -> list[Any]:
-    """Cut one large batch into micro-batches of `size` rows; the last may be shorter.
+@overload
+def split(batch: Any, size: int | None = None, *, tokens: int | None = None) -> list[Any]: ...
+@overload
+def split(batch: Any, size: Literal["auto"]) -> Iterable[Any]: ...
+def split(batch: Any, size: Any = None, *, tokens: int | None = None) -> Iterable[Any]:
+    """Cut one large batch into micro-batches.
 
     The batch may nest tuples, lists, mappings and dataclasses. Tensors, arrays and per-sample
     lists are cut, tensors as views. Strings, numbers, `None`, 0-d tensors and tensors with a
     leading size of 1 are constants, which every micro-batch gets whole.
 
+    Args:
+        size: The rows in a micro-batch; the last may have fewer. With "auto", `step` finds the
+            most that fit on the device.
+        tokens: Sort the rows by the length of their `attention_mask`, pack them into micro-batches
+            of at most this many padded tokens (and `size` rows), and trim the padding on the right.
+            `step` gives the loss the original order.
+
     >>> import torch
     >>> split({"x": torch.arange(3), "name": ["a", "b", "c"], "mode": "train"}, 2)[1]
     {'x': tensor([2]), 'name': ['c'], 'mode': 'train'}
     """
-    _require_positive("size", size)
+    if isinstance(size, str) and size == "auto" and tokens is None:
+        _rows.count(batch)
+        return AutoSplit(batch)
+    if size is None and tokens is None:
+        raise UsageError(
+            'Say how to split: `split(batch, 2)`, `split(batch, "auto")` or `tokens=`.'
+        )
+    if size is not None:
+        _require_positive("size", size)
+    if tokens is not None:
+        _require_positive("tokens", tokens)
+        return _packing.pack(batch, tokens, size)
     rows = _rows.count(batch)
     return _rows.cut(batch, rows, [min(size, rows - start) for start in range(0, rows, size)])
+
+
+class AutoSplit:
+    """A batch that `step` will cut, once it knows the model."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def __iter__(self) -> Iterator[Any]:
+        raise UsageError(
+            'split(batch, "auto") has no micro-batches until `step` has tried the model. Pass it '
+            "to `step` as it is, or give a number of rows."
+        )
 
 
 def group(loader: Iterable[T], count: int, *, drop_last: bool = False) -> Iterable[list[T]]:

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache import _batchnorm
+from gradcache import _batchnorm, _cudagraphs, _sizing, _widening
 from gradcache._batchnorm import Replay
-from gradcache._run import BatchNorm, Devices, Forwards, Models, Offload, Options, Run
+from gradcache._run import BatchNorm, Devices, Forwards, Memory, Models, Offload, Options, Run
 from gradcache._tower import Tower
 
 
@@ -31,6 +31,7 @@ def step(
     device: Devices = None,
     scaler: torch.amp.GradScaler | None = None,
     batch_norm: BatchNorm = "exact",
+    memory: Memory = None,
     offload: Offload = "auto",
     progress: bool = False,
     check: bool = True,
@@ -49,6 +50,8 @@ def step(
         device: Where micro-batches are moved, one at a time. By default the model's.
         scaler: Scales the gradients for float16. Autocast is whatever surrounds the call.
         batch_norm: Use the statistics of the whole batch ("exact") or of each "micro"-batch.
+        memory: Activation bytes that the step may hold (`2**30`, "6GiB", "auto"), spent on
+            skipping replays. None holds one micro-batch.
         offload: Where what must wait off the device is kept: "auto" for host memory while there
             is room and then temporary files, or a directory for files.
         progress: Show a progress bar.
@@ -63,32 +66,31 @@ def step(
     >>> encoder.weight.grad.shape
     torch.Size([4, 8])
     """
-    options = Options(forward, device, scaler, batch_norm, offload, progress, check)
+    options = Options(forward, device, scaler, batch_norm, memory, offload, progress, check)
+    if _sizing.has_auto(model, batches):
+        return _sizing.step_with_retries(take_step, model, batches, loss_fn, options)
     return take_step(Run(model, batches, loss_fn, options))
 
 
 def take_step(run: Run) -> Tensor:
-    with run.state, closing(run.stash):  # Invariant 3.
+    with run.state, closing(run):  # Invariant 3.
         replays = [encode(run, tower) for tower in run.towers]
         loss = run.evaluate_loss()
+        value = loss.detach().clone()
         if run.training:
             backpropagate(run, run.scaler.scale(loss) if run.scaler else loss, replays)
-    return loss.detach()
+        run.finish()
+    return value
 
 
 def encode(run: Run, tower: Tower) -> Replay:
-    """Cache each micro-batch's output. Its graph is dropped when the next one arrives."""
+    """Cache each micro-batch's output, and return the way to replay them."""
     tower.begin(run.state.mark(first=tower is run.towers[0]))
     if replay_by_layers := _batchnorm.encode(run, tower):  # The same phases, at each BatchNorm.
         return replay_by_layers
-    batches = tower.read(run.stash if run.training else None)
+    batches = run.arrivals(tower, skip=_widening.encode(run, tower))
     for batch, inputs in run.track(tower.feed(batches), "encode", tower.source):
-        tower.kept.clear()
-        run.state.record(batch, inputs)
-        tower.cache(batch, *tower.call(batch, inputs))
-        run.survey(tower, batch)
-    if tower is not run.towers[-1]:
-        tower.kept.clear()
+        run.first_pass(tower, batch, inputs)
     return partial(replay, run, tower)
 
 
@@ -97,24 +99,28 @@ def backpropagate(run: Run, loss: Tensor, replays: list[Replay]) -> None:
     state, random = run.state, run.state.random.capture()
     state.backward([loss], [None])
     for tower in run.towers:
-        while tower.kept:  # These still have their graph, and need no replay.
-            state.backward(*tower.latents.shares(*tower.kept.popitem()))
+        for batch in reversed(tower.batches):
+            if batch in run.budget:  # It still has its graph, and needs no replay.
+                state.backward(*tower.latents.shares(batch.index, run.budget.pop(batch)))
+                batch.is_done = True
     with state.rewound(random):  # Invariant 2.
         for tower, replay_tower in zip(run.towers, replays, strict=True):
             if tower.latents.has_gradient:
                 replay_tower()
     run.check.conclude()
-    state.deliver_to_inputs(run.proxies)
-    state.gradients.deliver()
 
 
 def replay(run: Run, tower: Tower) -> None:
     """Run each micro-batch again, and backpropagate its share of the cached gradient."""
-    pending = tower.pending()
+    pending = [batch for batch in tower.batches if not batch.is_done]
+    is_final = tower is run.towers[-1] and not run.proxies
     tower.buffers.restore()  # Invariant 1: from here they evolve as they did the first time.
     for batch, inputs in run.track(tower.feed(pending), "replay", pending):
         run.state.random.rewind(batch.random)
+        _cudagraphs.begin_call()
         outputs, structure = tower.call(batch, inputs)
-        run.check.compare(tower.latents, batch.index, outputs, structure)
-        run.state.backward(*tower.latents.shares(batch.index, outputs), run.ends_with(batch))
+        if not tower.is_repeatable:
+            run.check.compare(tower.latents, batch.index, outputs, structure)
+        last = is_final and batch is pending[-1]
+        run.state.backward(*tower.latents.shares(batch.index, outputs), last)
         del outputs  # With whatever part of the graph the backward pass did not free.

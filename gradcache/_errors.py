@@ -3,6 +3,8 @@
 import inspect
 import warnings
 
+import torch
+
 
 class GradCacheError(Exception):
     """Base of every error that gradcache raises."""
@@ -14,6 +16,10 @@ class UsageError(GradCacheError, ValueError):
 
 class InexactError(GradCacheError, RuntimeError):
     """The step would not have given the full batch's result."""
+
+
+class OutOfMemoryError(GradCacheError, torch.OutOfMemoryError):
+    """No size of micro-batch fits."""
 
 
 class NonFiniteError(GradCacheError, FloatingPointError):

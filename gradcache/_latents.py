@@ -1,14 +1,14 @@
 """The cache: join the micro-batches' outputs, and hand each its share of the gradient."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradcache import _graph, _tree
+from gradcache import _cudagraphs, _graph, _tree
 from gradcache._autocast import autocast_dtype
 from gradcache._errors import UsageError
 from gradcache._pieces import Pieces
@@ -88,6 +88,7 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
         if grad is not None:
+            grad = grad.clone() if _cudagraphs.in_use() else grad
             ctx.column.grad = grad if ctx.column.grad is None else ctx.column.grad + grad
         return None, None
 
@@ -144,7 +145,9 @@ class Latents:
                 return f"{name} is {leaves[position]!r:.60}, not {constant!r:.60}"
         return None
 
-    def join(self, input_rows: list[int | None]) -> Any:
+    def join(
+        self, input_rows: list[int | None], arrange: Callable[[int, Column, Tensor], Tensor]
+    ) -> Any:
         """The output of the full batch, with a graph that ends at the cache."""
         columns = list(self.columns.values())
         for column in columns:
@@ -159,6 +162,7 @@ class Latents:
                 leaves[position] = _Joined.apply(torch.empty(0, requires_grad=True), column)
                 if column.feeds_another:
                     leaves[position].register_hook(column.note_gradient)
+            leaves[position] = arrange(position, column, leaves[position])
         return _tree.unflatten([leaves[position] for position in sorted(leaves)], self.structure)
 
     @property

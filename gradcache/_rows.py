@@ -34,16 +34,21 @@ def count(batch: Any) -> int:
     return rows
 
 
-def cut(batch: Any, rows: int, sizes: Sequence[int]) -> list[Any]:
-    """Consecutive pieces of the given sizes."""
+def cut(batch: Any, rows: int, sizes: Sequence[int], order: list[int] | None = None) -> list[Any]:
+    """Consecutive pieces of the given sizes, of the rows in the given order."""
     if _is_sample_list(batch):
         return [Samples(piece) for piece in _slices(batch, sizes)]
-    return _cut(batch, "batch", rows, sizes)
+    return _cut(batch, "batch", rows, sizes, order)
 
 
-def _cut(value: Any, path: str, rows: int, sizes: Sequence[int]) -> list[Any]:
+def _cut(
+    value: Any, path: str, rows: int, sizes: Sequence[int], order: list[int] | None
+) -> list[Any]:
     size = _length(value, path, rows)
     if size == rows:
+        if order is not None:
+            kind: Any = tuple if isinstance(value, tuple) else list
+            value = value[order] if _is_array(value) else kind(value[row] for row in order)
         return _slices(value, sizes)
     if size not in (None, 1):
         raise UsageError(
@@ -56,7 +61,7 @@ def _cut(value: Any, path: str, rows: int, sizes: Sequence[int]) -> list[Any]:
         return [value] * len(sizes)
     keys, children = contents
     columns = [
-        _cut(child, _tree.child_path(path, type(value), key), rows, sizes)
+        _cut(child, _tree.child_path(path, type(value), key), rows, sizes, order)
         for key, child in zip(keys, children, strict=True)
     ]
     return [_tree.build(type(value), keys, list(piece)) for piece in zip(*columns, strict=True)]

@@ -1,16 +1,18 @@
 """One call's arguments, checked, and the state that its phases share."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from operator import length_hint
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from gradcache import _graph
+from gradcache import _cudagraphs, _graph
 from gradcache._arguments import make_towers
+from gradcache._budget import Budget, parse_memory
 from gradcache._calling import call_loss
 from gradcache._checks import ReplayCheck, check_latents
 from gradcache._errors import UsageError
@@ -27,6 +29,7 @@ Forwards = Forward | Sequence[Forward | None] | None
 Device = torch.device | str | int | None
 Devices = Device | Sequence[Device]
 BatchNorm = Literal["exact", "micro"]
+Memory = int | float | str | None
 Offload = str | os.PathLike[str]
 
 
@@ -36,6 +39,7 @@ class Options:
     device: Devices = None
     scaler: torch.amp.GradScaler | None = None
     batch_norm: BatchNorm = "exact"
+    memory: Memory = None
     offload: Offload = "auto"
     progress: bool = False
     check: bool = True
@@ -69,6 +73,12 @@ class Run:
             [tower.device for tower in self.towers if tower.device is not None],
         )
         self.check = ReplayCheck(self.state.dtypes, options.check)
+        limit = parse_memory(options.memory, self.towers[0].device, self.state.leaves)
+        buffers = (
+            b for module in self.state.modules for b in module._buffers.values() if b is not None
+        )
+        self.budget = Budget(limit if self.training else None, chain(self.state.leaves, buffers))
+        self.is_rehearsal = False  # If so, it is undone at the end, and any values will do.
         self.stash = Stash(options.offload)
 
     @property
@@ -80,7 +90,8 @@ class Run:
         clock = _graph.clock()
         outputs = tuple(tower.join() for tower in self.towers)
         loss = call_loss(self.loss_fn, outputs if self.has_towers else outputs[0])
-        finite = self.training and self.scaler is None  # An overflow is the scaler's to find.
+        # An overflow is the scaler's to find.
+        finite = self.training and self.scaler is None and not self.is_rehearsal
         check_latents([tower.latents for tower in self.towers], loss, finite)
         if self.training:
             if not loss.requires_grad:
@@ -92,21 +103,41 @@ class Run:
             refuse_side_channels(self.state.survey([loss], clock).borrowed, self.towers, clock)
         return loss
 
-    def survey(self, tower: Tower, batch: MicroBatch) -> None:
-        """Look at the graph that the first pass has just made, if it may hold anything new."""
-        if self.training and tower.is_novel(batch):
-            graph = self.state.survey(tower.kept[batch.index], batch.clock)
+    def arrivals(self, tower: Tower, skip: int) -> Iterator[MicroBatch]:
+        """The micro-batches for the first pass. Each makes room before it goes to the device."""
+        for batch in islice(tower.read(self.stash if self.training else None), skip, None):
+            self.budget.make_room((tower, batch.shapes))
+            yield batch
+
+    def first_pass(self, tower: Tower, batch: MicroBatch, inputs: list[Any]) -> None:
+        """Call the model, cache its output, and keep its graph for as long as there is room."""
+        kind = tower, batch.shapes
+        self.budget.make_room(kind)
+        if self.budget.is_empty:
+            _cudagraphs.begin_call()
+        self.state.record(batch, inputs)
+        outputs, structure = tower.call(batch, inputs)
+        tower.latents.add(outputs, structure)
+        if not self.training:
+            batch.inputs = []  # Nothing will be replayed.
+            return
+        if tower.is_novel(batch):
+            graph = self.state.survey(outputs, batch.clock)
             if self.options.batch_norm == "exact" and batch.index > 0:
                 refuse_unseen_batch_norm(graph, batch.clock)
+        self.budget.keep(batch, outputs, outputs, kind)
 
-    def ends_with(self, batch: MicroBatch) -> bool:
-        """Whether no backward pass follows this replay's, so that it can free a shared graph."""
-        tower = self.towers[-1]
-        return (
-            batch.index == len(tower.batches) - 2
-            and batch is tower.batches[-2]
-            and not self.proxies
-        )
+    def finish(self) -> None:
+        """Hand on the gradients that were collected to be sent once."""
+        if self.is_rehearsal:
+            self.state.roll_back()
+        elif self.training:
+            self.state.deliver_to_inputs(self.proxies)
+            self.state.gradients.deliver()
+
+    def close(self) -> None:
+        self.budget.clear()
+        self.stash.close()
 
     def track(
         self, items: Iterable[T], label: str, like: Any, unit: str = "micro-batch"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from gradcache import _cudagraphs
 from gradcache._autocast import autocast_dtype
 from gradcache._buffers import Buffers, Values
 from gradcache._gradients import Gradients
@@ -36,6 +37,7 @@ class State:
         self._autocast = [kind for kind in kinds if autocast_dtype(kind)]
         self.frees_shared_graph = True
         self._shares_graph = False
+        self._rescued: set[Tensor] = set()
         self._backward_random: RandomState | None = None
 
     def __enter__(self) -> "State":
@@ -91,6 +93,8 @@ class State:
             torch.autograd.backward(roots, grads, retain_graph=retain, inputs=only)
         if self._backward_random is not None:
             self._backward_random = self.random.capture()
+        if _cudagraphs.in_use():
+            _cudagraphs.rescue_gradients(self.leaves, self._rescued)
 
     def deliver_to_inputs(self, proxies: list[tuple[Tensor, Tensor]]) -> None:
         """Backpropagate, once, through whatever made the inputs that require gradients."""

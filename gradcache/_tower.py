@@ -19,6 +19,7 @@ from gradcache._latents import Latents
 from gradcache._random import RandomState
 from gradcache._reach import Reach
 from gradcache._stash import Stash, Stored
+from gradcache._unpacking import Unpacking
 
 Forward = Callable[[Any, Any], Any]
 
@@ -29,10 +30,11 @@ class MicroBatch:
     inputs: list[Any]
     structure: _tree.Node | None
     rows: int | None
+    shapes: tuple[torch.Size, ...]
     protect: bool = True  # Until a pass has shown that the model leaves its input alone.
     random: RandomState = field(default_factory=list)  # As the first pass found it.
     clock: int = 0  # The number of its first autograd node.
-    is_kept: bool = False  # Whether its graph lasts until the backward pass.
+    is_done: bool = False  # Whether it was backpropagated without a replay.
 
     def leaves(self) -> list[Any]:
         loaded = {leaf: leaf.load() for leaf in self.inputs if type(leaf) is Stored}
@@ -51,11 +53,13 @@ class Tower:
         self.model = model
         self.source = source
         self.forward = forward or call_model
+        self.has_custom_forward = forward is not None
         self.device = _resolve(model, device)
         self.reach = Reach(model, forward)
         self.latents = Latents(name, self.reach.modules, length_hint(source))
         self.batches: list[MicroBatch] = []
-        self.kept: dict[int, list[Any]] = {}  # Outputs that still have their graph, by index.
+        self.unpacking = Unpacking()
+        self.is_repeatable = False  # Whether it is proven that a replay needs no check.
         self.proxies: dict[Tensor, Tensor] = {}  # For each input that needs a gradient, a leaf.
         self.buffers: Buffers  # As this tower's first pass found them.
         self._once: list[Values] = []
@@ -91,7 +95,6 @@ class Tower:
         # What a list holds stays in memory anyway. What a loader made is ours to put away.
         stash = None if isinstance(self.source, (list, tuple)) else stash
         for batch in self.source:
-            self.kept.clear()  # The one before was not the last.
             self.batches.append(self._record(batch, stash))
             del batch
             yield self.batches[-1]
@@ -103,6 +106,10 @@ class Tower:
 
     def _record(self, batch: Any, stash: Stash | None) -> MicroBatch:
         leaves, structure = _tree.flatten(batch)
+        self.unpacking.note_inputs(leaves)
+        shapes = tuple(
+            [leaf.shape for leaf in leaves if type(leaf) is Tensor and not leaf.is_nested]
+        )
         rows = None
         stored: dict[Tensor, Stored] = {}
         for position, leaf in enumerate(leaves):
@@ -116,9 +123,9 @@ class Tower:
                     if leaf not in stored:
                         stored[leaf] = stash.put(leaf, compact=False)
                     leaves[position] = stored[leaf]
-        return MicroBatch(len(self.batches), leaves, structure, rows)
+        return MicroBatch(len(self.batches), leaves, structure, rows, shapes)
 
-    def feed(self, batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, list[Any]]]:
+    def feed(self, batches: Iterable[_transfer.W]) -> Iterator[tuple[_transfer.W, list[Any]]]:
         return _transfer.feed(batches, self.device)
 
     def call(
@@ -131,14 +138,10 @@ class Tower:
             output = self.forward(self.model, _tree.unflatten(inputs, batch.structure))
         if batch.protect and torch.is_grad_enabled():
             batch.protect = any(x._version for x in inputs if isinstance(x, Tensor))
+        leaves, structure = _tree.flatten(output)
+        self.unpacking.note_outputs(inputs, leaves)
         inputs.clear()
-        return _tree.flatten(output)
-
-    def cache(self, batch: MicroBatch, outputs: list[Any], structure: _tree.Node | None) -> None:
-        self.latents.add(outputs, structure)
-        self.kept[batch.index] = outputs
-        if not torch.is_grad_enabled():
-            batch.inputs = []  # Nothing will be replayed.
+        return leaves, structure
 
     def is_novel(self, batch: MicroBatch) -> bool:
         """Whether the graph just made is worth a survey: the model may have taken another path.
@@ -151,12 +154,7 @@ class Tower:
         return not is_known
 
     def join(self) -> Any:
-        for index in self.kept:
-            self.batches[index].is_kept = True
-        return self.latents.join([batch.rows for batch in self.batches])
-
-    def pending(self) -> list[MicroBatch]:
-        return [batch for batch in self.batches if not batch.is_kept]
+        return self.latents.join([batch.rows for batch in self.batches], self.unpacking.arrange)
 
     def _materialize(self) -> None:
         """Initialise lazy modules beforehand: that draws random numbers which no replay would."""

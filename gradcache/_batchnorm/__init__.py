@@ -37,11 +37,13 @@ def encode(run: Run, tower: Tower) -> Replay | None:
         return None  # Its statistics are the batch's.
     detect.refuse_out_of_reach(tower)
 
+    run.budget.make_room()
     random = run.state.random.capture()
 
     def start_over() -> None:
         run.state.random.restore(random)
         tower.start_over()
+        run.budget.clear()
 
     method: Segments | Sweeps
     with eagerly(tower), torch.inference_mode(False), torch.set_grad_enabled(run.training):

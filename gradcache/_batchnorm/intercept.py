@@ -135,7 +135,7 @@ class InterceptRecomputation(Intercept):
         }
         if len(nearest) != 1 and fingerprint.isfinite():
             raise InexactError(
-                "Activation checkpointing repeats a BatchNorm call that cannot be told from another "
-                f"call of that layer on the same input. Do not checkpoint that layer. {MICRO}"
+                "Activation checkpointing repeats a BatchNorm call that cannot be told from "
+                f"another on the same input. Do not checkpoint that layer. {MICRO}"
             )
         return nearest.pop()

@@ -90,18 +90,28 @@ class Segments:
                     self._forward(lane, index, tensors)
                 if index < len(self._order):
                     self._order[index].pool()
+                    if run.training and self._order[index].needs_gradient:
+                        self._order[index].start_sums()
         self._call_the_model_itself()
 
     def _forward(self, lane: Lane, index: int, tensors: Tensors) -> None:
         plan, segment = lane.plan, lane.plan.segments[index]
         if plan.tape.is_random:
             lane.random.append(self._run.state.random.capture())
-        if segment is plan.segments[-1]:  # With a graph, which tells the cache what is trainable.
-            _make_leaves(tensors, segment.reads)
-            run_segment(segment, tensors, self._run.training, self._device_type)
+        budget, is_last = self._run.budget, segment is plan.segments[-1]
+        keep = budget.limit is not None and segment.is_trainable
+        if keep:
+            budget.make_room((plan, index))
+        # The outputs' graph tells the cache which of them are trainable.
+        grad = keep or (is_last and self._run.training)
+        leaves = _make_leaves(tensors, segment.reads) if grad else {}
+        run_segment(segment, tensors, grad, self._device_type)
+        if is_last:
             self._tower.latents.add(_outputs(plan, tensors), plan.tape.structure)
-        else:
-            run_segment(segment, tensors, False, self._device_type)
+        if keep:
+            budget.keep(
+                (lane, index), (leaves, dict(tensors)), list(tensors.values()), (plan, index)
+            )
         for value in segment.reads:
             if plan.readers[value][-1] == index and value not in self._kept[plan]:
                 del lane.values[value]
@@ -127,6 +137,7 @@ class Segments:
             site.update_running_statistics(call)
             return site.normalize(call.input, call.weight, call.bias, call.eps)
 
+        self._run.budget.make_room(self._tower)
         after = random.capture()
         lane.batch.protect = True
         ((batch, inputs),) = tower.feed([lane.batch])
@@ -143,16 +154,22 @@ class Segments:
         indices = range(len(self._order), -1, -1)
         with without_cast_cache():
             for index in self._run.track(indices, "replay", indices, "segment"):
-                site = self._order[index - 1] if index else None
-                if site and site.needs_gradient:
-                    site.start_sums()
                 lanes = (lane for lane in self._lanes if lane.plan.segments[index].is_trainable)
                 parcels = (self._parcel(lane, index, self._stride, backward=True) for lane in lanes)
                 for lane, tensors, grads in self._feed(parcels):
-                    self._recompute(lane, index, tensors)
-                    self._backward(lane, index, tensors, grads)
-                if site and site.needs_gradient:
-                    site.finish_sums()
+                    self._backward(lane, index, *self._graph(lane, index, tensors), grads)
+                if index and self._order[index - 1].needs_gradient:
+                    self._order[index - 1].finish_sums()
+
+    def _graph(self, lane: Lane, index: int, tensors: Tensors) -> tuple[Tensors, Tensors]:
+        """A segment's leaves and its results: kept from the first pass, or made again."""
+        if (lane, index) in self._run.budget:
+            return self._run.budget.pop((lane, index))
+        self._recompute(lane, index, tensors)
+        segment = lane.plan.segments[index]
+        leaves = _make_leaves(tensors, segment.reads)
+        self._rewind(lane, index)
+        return leaves, run_segment(segment, tensors, True, self._device_type)
 
     def _recompute(self, lane: Lane, index: int, tensors: Tensors) -> None:
         """From the last kept cut to this segment's."""
@@ -166,12 +183,11 @@ class Segments:
                 if lane.plan.readers.get(value, [0])[-1] <= earlier:
                     del tensors[value]
 
-    def _backward(self, lane: Lane, index: int, tensors: Tensors, grads: Tensors) -> None:
+    def _backward(
+        self, lane: Lane, index: int, leaves: Tensors, tensors: Tensors, grads: Tensors
+    ) -> None:
         run, latents, plan = self._run, self._tower.latents, lane.plan
         segment = plan.segments[index]
-        leaves = _make_leaves(tensors, segment.reads)
-        self._rewind(lane, index)
-        run_segment(segment, tensors, True, self._device_type)
         if segment is plan.segments[-1]:
             outputs = _outputs(plan, tensors)
             run.check.compare(latents, lane.batch.index, outputs, plan.tape.structure)
@@ -206,6 +222,8 @@ class Segments:
             for value in values:
                 if kept[value] == index:
                     del lane.values[value]
+            if (lane, index) in self._run.budget:
+                return Parcel(lane, False, {}, grads)
         for stored in (*values.values(), *grads.values()):
             stored.prefetch()
         return Parcel(lane, index < stride, values, grads)

@@ -10,11 +10,11 @@ from torch.autograd.function import BackwardCFunction
 from gradcache._batchnorm.intercept import Sites
 from gradcache._batchnorm.tape import Recorder, Tape, Untraceable
 from gradcache._buffers import batch_counters, is_recomputed_weight
+from gradcache._hooks import hooks_of
 from gradcache._run import Run
 from gradcache._tower import MicroBatch, Tower
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def trace(run: Run, tower: Tower, sites: Sites) -> dict[Tape, list[MicroBatch]]:
@@ -77,13 +77,9 @@ def _attributes(tower: Tower) -> Iterator[tuple[tuple[nn.Module, str], Any]]:
 
 def _refuse_hooks(tower: Tower) -> None:
     """A hook's Python would run for one micro-batch only. Pruning's and weight norm's have none."""
-    everywhere = torch.nn.modules.module
-    if any(getattr(everywhere, f"_global{name}") for name in _HOOKS):
-        raise Untraceable("a global module hook is registered")
-    for module in tower.reach.modules:
-        for hook in (hook for name in _HOOKS for hook in getattr(module, name).values()):
-            if not type(hook).__module__.startswith("torch.nn.utils"):
-                raise Untraceable(f"a {type(module).__name__} in it has a hook")
+    for owner, hook in hooks_of(tower.reach.modules):
+        if not type(hook).__module__.startswith("torch.nn.utils"):
+            raise Untraceable(f"{owner} in it has a hook")
 
 
 def _signature(batch: MicroBatch) -> Hashable:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradcache import _rows, _tree
-from gradcache._verify.trial import Trial
+from gradcache import _tree
+from gradcache._verify.trial import Trial, join
 
 
 def mixes_samples(trial: Trial, allowed: float, is_stateful: bool) -> bool:
@@ -54,7 +54,7 @@ def _gradient_crosses(trial: Trial, index: int, batch: Any) -> bool:
 
 
 def _largest(stream: list[Any]) -> Any:
-    joined = _rows.join(stream)
+    joined = join(stream)
     return max(stream, key=_rows_of) if joined is None else joined
 
 

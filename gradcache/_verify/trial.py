@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from gradcache import _graph, _rows, _tree
 from gradcache._arguments import make_towers
+from gradcache._batching import AutoSplit, split
 from gradcache._batchnorm.detect import may_use_batch_statistics, uses_batch_statistics
 from gradcache._buffers import Values, power_iteration_vectors
 from gradcache._calling import call_loss
 from gradcache._engine import take_step
+from gradcache._packing import origin_of, whole_batch
 from gradcache._run import Models, Options, Run
 from gradcache._tower import Tower
 
@@ -38,7 +40,7 @@ class Trial:
         }  # It would only multiply both sides.
         settings = Options(**self.options)
         towers = make_towers(model, batches, settings.forward, settings.device)
-        self.streams = [[_cut_off(batch) for batch in tower.source] for tower in towers]
+        self.streams = [[_cut_off(batch) for batch in _read(tower.source)] for tower in towers]
         self.device = towers[0].device or torch.device("cpu")
         state = self._run(self.streams, batch_norm="micro").state
         inputs = (
@@ -84,7 +86,7 @@ class Trial:
 
     def full_batch(self) -> Outcome | None:
         """Plain autograd on the joined micro-batches, if they can be joined."""
-        joined = [_rows.join(stream) for stream in self.streams]
+        joined = [join(stream) for stream in self.streams]
         return (
             None if any(batch is None for batch in joined) else self._plain([[b] for b in joined])
         )
@@ -124,6 +126,7 @@ class Trial:
             if not column.shared:
                 rows = [leaves[position] for leaves in outputs]
                 joined[position] = column.widen(_rows.concatenate(rows) if rows[1:] else rows[0])
+                joined[position] = tower.unpacking.arrange(position, column, joined[position])
         return _tree.unflatten(joined, tower.latents.structure)
 
     @contextmanager
@@ -212,6 +215,18 @@ class Trial:
             names.setdefault(leaf, f"tensor {index} of shape {list(leaf.shape)}")
         grads = {name: leaf.grad for leaf, name in names.items() if leaf.requires_grad}
         return Outcome(loss.detach(), grads, buffers)
+
+
+def join(stream: list[Any]) -> Any:
+    """The batch that these micro-batches were cut from, or None."""
+    if not any(map(origin_of, _tree.flatten(stream)[0])):
+        return _rows.join(stream)
+    return whole_batch(stream)
+
+
+def _read(source: Any) -> Any:
+    """The batch fits, so an automatic size would leave nothing to verify."""
+    return split(source.batch, 2) if isinstance(source, AutoSplit) else source
 
 
 def _cut_off(batch: Any) -> Any:

@@ -1,0 +1,158 @@
+"""`memory=`: the graphs that are kept from the first pass, and so need no replay."""
+
+import functools
+import re
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcache._errors import UsageError
+from gradcache._graph import Graph, clock
+from gradcache._stash.room import memory_room
+
+_UNITS = {"b": 1, **{f"{p}b": 1000**n for n, p in enumerate("kmgt", 1)}}
+_UNITS |= {f"{p}ib": 1024**n for n, p in enumerate("kmgt", 1)}
+_AUTO_SHARE = 0.75  # The rest is for the loss, and for the temporaries of a backward pass.
+
+
+class Budget:
+    """Keeps the newest graphs that fit. With no budget, that is the last one alone.
+
+    Dropping the oldest means that what is replayed is the start of a stream, in order.
+    """
+
+    def __init__(self, limit: int | None, resident: Iterable[Tensor]) -> None:
+        self.limit = limit
+        self.largest = 0  # The most bytes that one graph has held.
+        self._resident = {_address(t) for t in resident} if limit is not None else set()
+        self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._sizes: dict[Hashable, int] = {}
+        self._held = self._clock = self._allocated = 0
+
+    def make_room(self, kind: Hashable = None) -> None:
+        """Drop graphs until the next will fit. Graphs of one `kind` have one size."""
+        if self.limit is None:
+            self._kept.clear()
+            return
+        self._drop(self.limit - self._sizes.get(kind, self.largest), spare=0)
+        self._clock, self._allocated = clock(), _allocated()
+
+    def keep(self, key: Hashable, payload: Any, roots: list[Any], kind: Hashable) -> None:
+        """Keep `payload`, which holds the graph made since `make_room`."""
+        size = 0
+        if self.limit is not None:
+            exact_kind = kind, clock() - self._clock  # The model may have taken another path.
+            if exact_kind not in self._sizes:
+                # The allocator also sees what checkpointing and extensions hold out of sight.
+                self._sizes[exact_kind] = max(
+                    self._graph_bytes(roots), _allocated() - self._allocated
+                )
+            size = self._sizes[kind] = self._sizes[exact_kind]
+            self.largest = max(self.largest, size)
+        self._kept[key] = payload, size
+        self._held += size
+        self._drop(self.limit or 0, spare=1)
+
+    def _drop(self, limit: int, spare: int) -> None:
+        while len(self._kept) > spare and self._held > limit:
+            self._held -= self._kept.popitem(last=False)[1][1]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._kept
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._kept
+
+    def pop(self, key: Hashable) -> Any:
+        payload, size = self._kept.pop(key)
+        self._held -= size
+        return payload
+
+    def clear(self) -> None:
+        self._kept.clear()
+        self._held = 0
+
+    def _graph_bytes(self, roots: list[Any]) -> int:
+        """The storages that the graph and its outputs keep alive, less weights and buffers."""
+        since = self._clock
+        nodes = (node for node in Graph(roots, since).nodes if node._sequence_nr() >= since)
+        tensors = (*roots, *(tensor for node in nodes for tensor in _saved(node)))
+        sizes = {
+            _address(tensor): _bytes_held(tensor)
+            for tensor in tensors
+            if type(tensor) is Tensor and tensor.layout == torch.strided
+        }
+        return sum(size for address, size in sizes.items() if address not in self._resident)
+
+
+def parse_memory(memory: Any, device: torch.device | None, leaves: Iterable[Tensor]) -> int | None:
+    if memory is None:
+        return None
+    if memory == "auto":
+        gradients = sum(leaf.nbytes for leaf in leaves if leaf.requires_grad and leaf.grad is None)
+        return max(0, int(_AUTO_SHARE * (free_bytes(device) - gradients)))
+    match = (
+        re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]+)", memory.strip().lower())
+        if isinstance(memory, str)
+        else None
+    )
+    if match and match[2] in _UNITS:
+        return int(float(match[1]) * _UNITS[match[2]])
+    if isinstance(memory, Real) and not isinstance(memory, bool) and (memory == 0 or memory >= 1):
+        return int(min(float(memory), 2**62))
+    raise UsageError(
+        f'`memory` must be a number of bytes, a size such as "6GiB", "auto" or None, '
+        f"not {memory!r}."
+    )
+
+
+def free_bytes(device: torch.device | None) -> int:
+    if device is None or device.type == "cpu":
+        return memory_room()
+    module = torch.get_device_module(device)
+    if device.type == "mps":
+        return module.recommended_max_memory() - module.current_allocated_memory()
+    if not hasattr(module, "mem_get_info"):
+        raise UsageError(f"{device} does not report its free memory. Give `memory` in bytes.")
+    cached = module.memory_reserved(device) - module.memory_allocated(device)
+    return module.mem_get_info(device)[0] + cached
+
+
+def _allocated() -> int:
+    return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+
+
+def _bytes_held(tensor: Tensor) -> int:
+    """A view holds its base, but a slice of the user's data is not why that exists."""
+    is_slice_of_data = tensor._base is not None and tensor._base.grad_fn is None
+    return tensor.nbytes if is_slice_of_data else tensor.untyped_storage().nbytes()
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
+
+
+def _saved(node: Any) -> Iterator[Any]:
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        with suppress(RuntimeError):  # A tensor that was overwritten is the backward's to report.
+            raw = getattr(node, f"_raw_saved_{name}")
+            raws = raw if isinstance(raw, tuple) else [raw]
+            # Unpacking under a hook would set off a checkpoint's recomputation.
+            if all(getattr(each, "unpack_hook", None) is None for each in raws):
+                saved = getattr(
+                    node, "saved_tensors" if hasattr(node, "apply") else f"_saved_{name}"
+                )
+                yield from saved if isinstance(saved, tuple) else [saved]
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [
+        name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
+    ]
