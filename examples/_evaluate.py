@@ -1,5 +1,6 @@
 """How much a frozen encoder's features say about labels that it never saw."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,10 @@ import torch.nn.functional as F
 from _images import UNLABELLED, Data, Images, to_float
 from torch import Tensor, nn
 
+import gradcache
+
 MOST_IMAGES = 10_000  # Of the training set and of the test set, to keep an evaluation short.
+CALIBRATION_IMAGES = 512
 QUERIES, NEIGHBOURS = 6, 5
 
 
@@ -21,6 +25,7 @@ class Scores:
 def evaluate(encoder: nn.Module, data: Data, chunk: int) -> Scores:
     """`chunk` is how many images the device may hold at once."""
     bank = _sample(data.train)
+    encoder = calibrated(encoder, bank.pixels[:CALIBRATION_IMAGES], chunk)
     known = features(encoder, bank.pixels, chunk)
     test = _sample(data.test) if len(data.test) else bank[:QUERIES]
     unknown = features(encoder, test.pixels, chunk)
@@ -45,6 +50,22 @@ def _sample(images: Images) -> Images:
     """Shuffled, because a folder comes sorted by class, and the same for every encoder."""
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
     return images[order[:MOST_IMAGES]]
+
+
+@torch.no_grad()
+def calibrated(encoder: nn.Module, pixels: Tensor, chunk: int) -> nn.Module:
+    """A copy whose BatchNorm statistics are those of `pixels`, taken as one batch.
+
+    An untrained encoder has no statistics yet, and one trained on micro-batches has noisy ones.
+    The comparison is about the weights, so neither should count against them.
+    """
+    encoder = copy.deepcopy(encoder).train()
+    norms = [module for module in encoder.modules() if isinstance(module, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1.0
+    if norms:
+        gradcache.step(encoder, map(to_float, pixels.split(chunk)), torch.mean)
+    return encoder
 
 
 @torch.no_grad()

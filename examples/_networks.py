@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 ENCODERS = ["small", *torchvision.models.list_models(torchvision.models.resnet)]
 NORMS: dict[str, Callable[[int], nn.Module]] = {
-    "group": lambda channels: nn.GroupNorm(max(4, channels // 32), channels),
     "batch": nn.BatchNorm2d,
+    "group": lambda channels: nn.GroupNorm(max(4, channels // 32), channels),
 }
 
 
@@ -21,7 +21,12 @@ class SimCLR(nn.Module):
             self.encoder, width = _small(NORMS[norm], channels)
         else:
             self.encoder, width = _resnet(encoder, NORMS[norm], channels, size)
-        self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 64))
+        self.head = nn.Sequential(
+            nn.Linear(width, width, bias=False),
+            nn.BatchNorm1d(width) if norm == "batch" else nn.LayerNorm(width),
+            nn.ReLU(),
+            nn.Linear(width, 64),
+        )
 
     def forward(self, views: Tensor) -> tuple[Tensor, ...]:
         """[images, 2, C, H, W] to two of [images, 64]. One call for both views is cheaper."""

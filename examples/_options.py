@@ -16,12 +16,12 @@ class Settings:
     """What decides the trained weights, besides the images. A checkpoint records it."""
 
     encoder: str = "small"
-    norm: str = "group"
+    norm: str = "batch"
     batch: int = 128
     micro_batch: int = 2
-    steps: int = 250
-    lr: float = 3e-3
-    temperature: float = 0.025  # In a run this short, a sharp loss learns faster.
+    steps: int = 240
+    lr: float = 5e-3
+    temperature: float = 0.1
     seed: int = 0
 
 
@@ -31,11 +31,11 @@ def parse(argv: Sequence[str] | None) -> tuple[Settings, argparse.Namespace]:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("--compare", action="store_true", help="also train with plain gradient accumulation")
+    add("--compare", action="store_true", help="also train with accumulation and micro BatchNorm")
     add("--data", default="fashion-mnist", help="fashion-mnist, cifar10, digits or an image folder")
     add("--image-size", type=_count, default=64, help="side that a folder's images are scaled to")
     add("--encoder", choices=ENCODERS, metavar="NAME", help=", ".join(ENCODERS))
-    add("--norm", choices=NORMS, help="the encoder's normalisation layers")
+    add("--norm", choices=NORMS, help="the network's normalisation layers")
     add("--batch", type=_count, help="images that the loss sees together")
     add("--micro-batch", type=_count, help="images that the device holds at once")
     add("--steps", type=_count, help="optimizer steps")

@@ -11,7 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torchvision.utils import make_grid
 
-COLOURS = {"untrained": "#999999", "accumulation": "#e69f00", "gradcache": "#0072b2"}
+COLOURS = {
+    "untrained": "#999999",
+    "accumulation": "#e69f00",
+    "micro-norm": "#009e73",
+    "gradcache": "#0072b2",
+}
 
 
 @dataclass(frozen=True)

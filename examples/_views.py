@@ -13,14 +13,14 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 
 def augmentation(channels: int, size: int, mirror: bool) -> transforms.Compose:
-    """SimCLR's recipe (Chen et al., 2020, appendix A), milder for small or grey images."""
+    """SimCLR's recipe (Chen et al., 2020, appendix A), with milder crops for small images."""
     colour, large = channels == 3, size > 64
-    smallest_crop = 0.08 if large else 0.2 if colour else 0.5
-    jitter = (0.8, 0.8, 0.8, 0.2) if large else (0.4, 0.4, 0.4, 0.1)
+    smallest_crop = 0.08 if large else 0.2 if colour else 0.75
+    jitter = (0.8, 0.8, 0.8, 0.2) if large else (0.4, 0.4, 0.4, 0.1) if colour else (0.7, 0.7)
     steps = [
         transforms.RandomResizedCrop(size, scale=(smallest_crop, 1.0)),
         transforms.RandomHorizontalFlip(0.5 if mirror else 0.0),
-        transforms.RandomApply([transforms.ColorJitter(*jitter if colour else jitter[:2])], 0.8),
+        transforms.RandomApply([transforms.ColorJitter(*jitter)], 0.8),
     ]
     if colour:
         steps.append(transforms.RandomGrayscale(0.2))

@@ -8,6 +8,7 @@
 import copy
 import math
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -33,7 +34,16 @@ Method = Callable[[nn.Module, Tensor, Settings], Tensor]
 
 
 def true_batch(model: nn.Module, views: Tensor, settings: Settings) -> Tensor:
-    """Every image is contrasted with the whole batch."""
+    """Every image is contrasted with the whole batch, and normalised with its statistics."""
+    micro_batches = gradcache.split(views, settings.micro_batch)
+    loss_fn = NTXentLoss(temperature=settings.temperature)
+    # BatchNorm's inputs wait off the device. Where that is the CPU, they need a file.
+    offload = tempfile.gettempdir() if next(model.parameters()).is_cpu else "auto"
+    return gradcache.step(model, micro_batches, loss_fn, offload=offload)
+
+
+def micro_norm(model: nn.Module, views: Tensor, settings: Settings) -> Tensor:
+    """The loss sees the whole batch, but BatchNorm sees one micro-batch at a time."""
     micro_batches = gradcache.split(views, settings.micro_batch)
     loss_fn = NTXentLoss(temperature=settings.temperature)
     return gradcache.step(model, micro_batches, loss_fn, batch_norm="micro")
@@ -51,7 +61,11 @@ def accumulation(model: nn.Module, views: Tensor, settings: Settings) -> Tensor:
     return torch.stack(losses).sum()
 
 
-METHODS: dict[str, Method] = {"accumulation": accumulation, "gradcache": true_batch}
+METHODS: dict[str, Method] = {
+    "accumulation": accumulation,
+    "micro-norm": micro_norm,
+    "gradcache": true_batch,
+}
 
 
 def learning_rate(step: int, settings: Settings) -> float:
@@ -107,13 +121,18 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Result]:
     title = f"SimCLR on {data.name}: batch {settings.batch}, {settings.micro_batch} at a time"
     print(f"{title} ({count:,} images, {settings.encoder} encoder, {args.device})")
 
+    if settings.encoder == "small" and settings.micro_batch * size**2 <= 2 * 32**2:
+        torch.set_num_threads(1)  # Each call is too little work to share between threads.
     torch.manual_seed(settings.seed)
     untrained = SimCLR(settings.encoder, settings.norm, channels, size).to(args.device)
     out = args.out or Path("runs", f"simclr-{data.name}-{settings.encoder}-{settings.norm}")
     out.mkdir(parents=True, exist_ok=True)
+    names = list(METHODS) if args.compare else ["gradcache"]
+    if args.compare and settings.norm != "batch":
+        names.remove("micro-norm")  # Without BatchNorm it would repeat the true batch's run.
     runs = {
         name: start(out / f"{name}.pt", copy.deepcopy(untrained), data, settings, args.restart)
-        for name in (METHODS if args.compare else ["gradcache"])
+        for name in names
     }
 
     views = Views(data, settings)

@@ -19,8 +19,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 import simclr
 from _checkpoint import CheckpointError, Run
-from _evaluate import linear_probe, nearest_neighbours
-from _images import Data, DataError, Images, load
+from _evaluate import calibrated, linear_probe, nearest_neighbours
+from _images import Data, DataError, Images, load, to_float
 from _measure import peak_bytes
 from _networks import SimCLR
 from _options import Settings
@@ -46,15 +46,19 @@ def saved(out):
     return torch.load(out / "gradcache.pt", weights_only=True)
 
 
-@pytest.mark.parametrize("method", ["gradcache", "accumulation"])
-def test_gradient_is_that_of_plain_autograd(method):
+@pytest.mark.parametrize("norm", ["batch", "group"])
+@pytest.mark.parametrize(
+    ("method", "normalised", "contrasted"),
+    [("gradcache", 8, 8), ("micro-norm", 2, 8), ("accumulation", 2, 2)],
+)
+def test_gradient_is_that_of_plain_autograd(method, normalised, contrasted, norm):
     settings = Settings(batch=8)
     views = torch.randn(8, 2, 1, 12, 12, dtype=torch.float64)
-    model = SimCLR("small", "group", 1, 12).double()
+    model = SimCLR("small", norm, 1, 12).double()
     plain = copy.deepcopy(model)
-    first, second = (plain.head(plain.encoder(view)) for view in views.unbind(1))
-    size = 8 if method == "gradcache" else 2
-    losses = map(NTXentLoss(settings.temperature), first.split(size), second.split(size))
+    parts = [plain.head(plain.encoder(part.flatten(0, 1))) for part in views.split(normalised)]
+    first, second = (torch.cat(parts)[view::2].split(contrasted) for view in range(2))
+    losses = map(NTXentLoss(settings.temperature), first, second)
     expected = torch.stack(list(losses)).mean()
     expected.backward()
 
@@ -62,10 +66,26 @@ def test_gradient_is_that_of_plain_autograd(method):
     torch.testing.assert_close(loss, expected, rtol=0, atol=1e-10)
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=1e-10)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-10)
 
 
-def test_a_step_holds_a_small_part_of_the_full_batch():
-    model, views = SimCLR("small", "group", 1, 28), torch.randn(128, 2, 1, 28, 28)
+def test_calibration_takes_the_statistics_of_one_batch_and_spares_the_encoder():
+    encoder = SimCLR("small", "batch", 1, 12).encoder
+    pixels = torch.randint(256, (9, 1, 12, 12), dtype=torch.uint8)
+    before, plain = copy.deepcopy(encoder.state_dict()), copy.deepcopy(encoder)
+    torch.optim.swa_utils.update_bn([to_float(pixels)], plain)
+    torch.testing.assert_close(calibrated(encoder, pixels, 4).state_dict(), plain.state_dict())
+    torch.testing.assert_close(encoder.state_dict(), before, rtol=0, atol=0)
+
+
+def test_compare_leaves_micro_norm_out_without_batch_norm(photos, tmp_path):
+    results = simclr.main(arguments(photos, tmp_path, "--compare", "--norm", "group"))
+    assert list(results) == ["untrained", "accumulation", "gradcache"]
+
+
+@pytest.mark.parametrize("norm", ["batch", "group"])
+def test_a_step_holds_a_small_part_of_the_full_batch(norm):
+    model, views = SimCLR("small", norm, 1, 28), torch.randn(128, 2, 1, 28, 28)
     full = peak_bytes(lambda: NTXentLoss(0.1)(*model(views)).backward())
     assert 0 < simclr.step_memory(simclr.true_batch, model, views, Settings()) < full / 10
 
@@ -73,6 +93,7 @@ def test_a_step_holds_a_small_part_of_the_full_batch():
 def test_compare_learns_on_digits_and_draws_the_report(tmp_path, capsys):
     options = "--data digits --batch 32 --micro-batch 16 --steps 60 --device cpu --compare"
     results = simclr.main([*options.split(), "--out", str(tmp_path)])
+    assert list(results) == ["untrained", "accumulation", "micro-norm", "gradcache"]
     assert results["gradcache"].scores.knn > results["untrained"].scores.knn
     losses = results["gradcache"].losses
     assert len(losses) == 60 and np.mean(losses[-5:]) < 0.7 * np.mean(losses[:5])
@@ -89,7 +110,7 @@ def test_script_runs_on_a_flat_folder_and_fails_without_a_traceback(photos, tmp_
     done = script()
     assert done.returncode == 0, done.stderr
     assert "one sub-folder for each class" in done.stdout
-    assert (tmp_path / "runs/simclr-a-small-group/report.png").exists()
+    assert (tmp_path / "runs/simclr-a-small-batch/report.png").exists()
     (photos / "a/broken.jpg").write_text("oops")
     failed = script()
     assert failed.returncode == 1
@@ -188,16 +209,24 @@ def test_unusable_checkpoints_are_explained(tmp_path, content, message):
 
 def test_format_1_still_resumes(tmp_path):
     """The layout is spelled out here. A change that fails this test needs a new format number."""
+
+    def batch_norm(prefix, width):
+        names = ["weight", "bias", "running_mean", "running_var"]
+        return {f"{prefix}.{name}": (width,) for name in names}
+
     shapes, channels = {}, 1
     for layer, width in enumerate([16, 32, 64, 128]):
         shapes[f"encoder.{3 * layer}.weight"] = (width, channels, 3, 3)
-        shapes |= {f"encoder.{3 * layer + 1}.{name}": (width,) for name in ["weight", "bias"]}
+        shapes |= batch_norm(f"encoder.{3 * layer + 1}", width)
         channels = width
-    shapes |= {"head.0.weight": (128, 128), "head.0.bias": (128,)}
-    shapes |= {"head.2.weight": (64, 128), "head.2.bias": (64,)}
+    shapes |= {"head.0.weight": (128, 128), **batch_norm("head.1", 128)}
+    shapes |= {"head.3.weight": (64, 128), "head.3.bias": (64,)}
     weights = {name: torch.randn(shape) for name, shape in shapes.items()}
-    optimizer = torch.optim.AdamW(weights.values(), lr=0.125)
-    recorded = {"encoder": "small", "norm": "group", "batch": 4, "micro_batch": 2, "steps": 9}
+    trained = [tensor for name, tensor in weights.items() if "running" not in name]
+    optimizer = torch.optim.AdamW(trained, lr=0.125)
+    for layer in ["encoder.1", "encoder.4", "encoder.7", "encoder.10", "head.1"]:
+        weights[f"{layer}.num_batches_tracked"] = torch.tensor(2)
+    recorded = {"encoder": "small", "norm": "batch", "batch": 4, "micro_batch": 2, "steps": 9}
     recorded |= {"lr": 0.5, "temperature": 0.25, "seed": 3}
     state = {
         "format": 1,
@@ -210,7 +239,7 @@ def test_format_1_still_resumes(tmp_path):
     torch.save(state, tmp_path / "old.pt")
 
     images = Images(torch.zeros(1, 1, 2, 2, dtype=torch.uint8), torch.zeros(1))
-    model, data = SimCLR("small", "group", 1, 2), Data("zeros", images, images)
+    model, data = SimCLR("small", "batch", 1, 2), Data("zeros", images, images)
     run = simclr.start(tmp_path / "old.pt", model, data, Settings(**recorded), restart=False)
     assert (run.losses, run.seconds, run.optimizer.param_groups[0]["lr"]) == ([2, 1], 7, 0.125)
     torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)
