@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import torch
 from torch import Tensor, nn
 
 from gradcache._errors import UsageError
+from gradcache._gather import is_process_group
+from gradcache._group import Group
+from gradcache.losses import _ranks as ranks
 from gradcache.losses import _stripes as stripes
 from gradcache.losses._batch import Batch
 from gradcache.losses._features import (
@@ -31,6 +34,9 @@ from gradcache.losses._temperature import (
     running_batch,
 )
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
 
 class ContrastiveLoss(nn.Module):
     """A mean over anchors, computed for a few anchors at a time against all candidates.
@@ -52,6 +58,9 @@ class ContrastiveLoss(nn.Module):
             clamped at 100.
         normalize: Scale embeddings to unit length, so that scores are cosines.
         tile_size: How many rows are scored at once. It changes memory and speed only.
+        distributed: Under `torch.distributed`, the batch is the rows of all ranks, or of this
+            process group. Each must call the loss, and gets the whole batch's. If False, the batch
+            is this rank's rows and nothing is communicated.
     """
 
     log_scale: nn.Parameter | None
@@ -65,6 +74,7 @@ class ContrastiveLoss(nn.Module):
         learnable: bool = False,
         normalize: bool = True,
         tile_size: int | None = None,
+        distributed: "bool | ProcessGroup" = True,
     ) -> None:
         super().__init__()
         if tile_size is not None and (not isinstance(tile_size, int) or tile_size < 1):
@@ -72,6 +82,12 @@ class ContrastiveLoss(nn.Module):
                 f"`tile_size` is a number of anchors, but got {tile_size!r}. Pass a positive "
                 "integer, or None for the default."
             )
+        if not isinstance(distributed, bool) and not is_process_group(distributed):
+            raise UsageError(
+                "`distributed` must be True, False or a process group that this rank belongs to, "
+                f"but got {distributed!r}. For a device mesh, pass `mesh.get_group()`."
+            )
+        self.distributed = distributed
         self.normalize = normalize
         self.tile_size = tile_size
         # Checkpoints depend on this name, meaning and shape. FSDP2 refuses 0-d parameters.
@@ -99,6 +115,11 @@ class ContrastiveLoss(nn.Module):
             )
         else:
             nn.init.constant_(self.log_scale, -math.log(value))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (group := self._ranks()) is None:
+            return super().__call__(*args, **kwargs)
+        return ranks.on_all(group, super().__call__, *args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Hook: say what is compared with what, by calling `contrast`. By default it is that."""
@@ -147,6 +168,25 @@ class ContrastiveLoss(nn.Module):
             logit_scale: Replaces 1 / temperature for this call.
             logit_bias: Replaces the bias of a loss that has one.
         """
+        group = self._ranks()
+        arguments = anchors, candidates, negatives, views, labels, ids, symmetric
+        if group is None:
+            return self._contrast(None, *arguments, logit_scale, logit_bias)
+        return ranks.on_all(group, self._contrast, group, *arguments, logit_scale, logit_bias)
+
+    def _contrast(
+        self,
+        group: Group | None,
+        anchors: Features,
+        candidates: Features | None,
+        negatives: Features | None,
+        views: int,
+        labels: Keys | None,
+        ids: Keys | None,
+        symmetric: bool,
+        logit_scale: Tensor | float | None,
+        logit_bias: Tensor | float | None,
+    ) -> Tensor:
         rows = count_rows(anchors, "anchors")
         device = parts(anchors)[0].device
         matching = match(
@@ -157,6 +197,7 @@ class ContrastiveLoss(nn.Module):
             labels=labels,
             ids=ids,
             device=device,
+            may_be_empty=group is not None,
         )
         dtype = score_dtype(side for side in (anchors, candidates, negatives) if side is not None)
         with without_autocast(device):
@@ -181,6 +222,8 @@ class ContrastiveLoss(nn.Module):
                 bias,
                 self.tile_size,
             )
+            if group is not None:
+                return ranks.mean(group, batch, self._mean)
             if torch.compiler.is_compiling():  # it cannot trace the tiles' loops and contexts
                 return torch.compiler.disable(self._mean)(batch)
             return self._mean(batch)
@@ -190,7 +233,14 @@ class ContrastiveLoss(nn.Module):
             return f"learnable=True, normalize={self.normalize}"
         return f"temperature={self._fixed_temperature}, normalize={self.normalize}"
 
+    def _ranks(self) -> Group | None:
+        """The ranks that this loss spans. `step` looks for this method by name."""
+        if self.distributed is False:
+            return None
+        return Group.of(None if self.distributed is True else self.distributed)
+
     def _mean(self, batch: Batch) -> Tensor:
+        """The mean over anchors; of a batch that is spread over ranks, this rank's share of it."""
         formula = FORMULAS.get(getattr(self.anchor_loss, "__func__", None))
         if formula is None or not self._scores_as_built_in():
             return stripes.mean(self, batch, foreign=True)
@@ -218,7 +268,7 @@ class ContrastiveLoss(nn.Module):
 
 
 _SIMILARITY = ContrastiveLoss.similarity
-# The fused equivalent of each built-in `anchor_loss`. An override is not in here, so is never fused.
+# The fused equivalent of each built-in `anchor_loss`. An override is not here, so is never fused.
 FORMULAS: dict[object, Callable[[Batch], Tensor | None]] = {
     ContrastiveLoss.anchor_loss: formulas.cross_entropy
 }

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from gradcache.losses._features import Features
 from gradcache.losses._pairs import Matching
+from gradcache.losses._spread import Spread
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,8 @@ class Batch:
     temperature: Tensor
     bias: Tensor | None
     tile_size: int | None
+    spread: Spread | None = None  # If given, all of the above is this rank's part of the batch.
+
+    @property
+    def all_anchors(self) -> int:
+        return self.matching.anchors if self.spread is None else sum(self.spread.anchors)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from gradcache._errors import UsageError
+from gradcache._group import Group
+from gradcache.losses._ranks import on_all
 
 
 class MatryoshkaLoss(nn.Module):
@@ -45,6 +47,14 @@ class MatryoshkaLoss(nn.Module):
         self.weights = (1.0,) * len(dims) if weights is None else tuple(weights)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if (group := self._ranks()) is None:
+            return self._sum(args, kwargs)
+        return on_all(group, self._sum, args, kwargs)
+
+    def _ranks(self) -> Group | None:
+        return self.loss._ranks() if hasattr(self.loss, "_ranks") else None
+
+    def _sum(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         widths = [width for value in (*args, *kwargs.values()) if (width := _width(value))]
         if not widths or widths[0] < max(self.dims):
             found = f"have width {widths[0]}" if widths else "are missing"

@@ -105,11 +105,12 @@ def match(
     labels: Keys | None,
     ids: Keys | None,
     device: torch.device,
+    may_be_empty: bool = False,
 ) -> Matching:
     """Check the row counts and keys of a call to `contrast`, and say what matches what."""
     within = candidates is None
     candidates = anchors if candidates is None else candidates
-    if not anchors or not candidates:
+    if not (may_be_empty or (anchors and candidates)):
         raise UsageError("The batch has no rows. Give the loss at least one sample.")
     if views < 1 or anchors % views or (views > 1 and not within):
         raise UsageError(

@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,15 +11,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from gradcache._errors import InexactError
+from gradcache._group import Group
 
 # How to read and how to set the state of a random generator.
 _Source = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
-def recomputed(tile: Callable[[Tensor], Tensor], index: Tensor, hooks: nn.Module | None) -> Tensor:
+def recomputed(
+    tile: Callable[[Tensor], Tensor], index: Tensor, hooks: nn.Module | None, group: Group | None
+) -> Tensor:
     """`tile(index)`, with gradients for everything it reads, closures included.
 
     `hooks` is the loss if the tile runs a user's code, which may draw random numbers or keep state.
+    If that fails in the backward pass, the other ranks of `group` are told.
     """
     if hooks is None:
         return checkpoint(tile, index, use_reentrant=False, preserve_rng_state=False)
@@ -35,9 +39,9 @@ def recomputed(tile: Callable[[Tensor], Tensor], index: Tensor, hooks: nn.Module
             losses = tile(index)
             first = losses.detach().clone()
             return losses
-        with _rewound(sources, states):
+        with nullcontext() if group is None else group.together(), _rewound(sources, states):
             losses = tile(index)
-        _require_same(first, losses.detach(), type(hooks).__name__)
+            _require_same(first, losses.detach(), type(hooks).__name__)
         return losses
 
     with set_checkpoint_early_stop(False):  # or the comparison would never be reached

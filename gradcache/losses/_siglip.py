@@ -1,5 +1,7 @@
 """The sigmoid loss, which has a bias beside its temperature."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,6 +10,9 @@ from gradcache.losses._base import FORMULAS, ContrastiveLoss
 from gradcache.losses._fused import formulas
 from gradcache.losses._pairs import Pairs
 from gradcache.losses._temperature import running_batch
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _PAPER_BIAS = -10.0
 
@@ -38,8 +43,15 @@ class SigLIPLoss(ContrastiveLoss):
         learnable: bool = False,
         normalize: bool = True,
         tile_size: int | None = None,
+        distributed: "bool | ProcessGroup" = True,
     ) -> None:
-        super().__init__(temperature, learnable=learnable, normalize=normalize, tile_size=tile_size)
+        super().__init__(
+            temperature,
+            learnable=learnable,
+            normalize=normalize,
+            tile_size=tile_size,
+            distributed=distributed,
+        )
         self._fixed_bias = bias
         initial = torch.full([1], _PAPER_BIAS if bias is None else float(bias))
         # Checkpoints depend on this name and shape.

@@ -1,6 +1,7 @@
 """The built-in losses as functions of their positives' logits and one quadratic term.
 
-Each equals the mean of an `anchor_loss`, or is None for a batch that it does not cover.
+Each equals the mean of an `anchor_loss`, or is None for a batch that it does not cover. Where
+the batch is spread over ranks, it is this rank's share of that mean.
 """
 
 from itertools import combinations
@@ -13,6 +14,8 @@ from torch.nn import functional as F
 from gradcache.losses._batch import Batch
 from gradcache.losses._features import dot_products
 from gradcache.losses._fused.block import Block
+from gradcache.losses._fused.ring import Ring
+from gradcache.losses._fused.spanning import Spanning
 from gradcache.losses._fused.terms import logsumexps, softplus_sum
 
 _DENSE = 512  # Up to this side, forming the matrix is faster than recomputing it.
@@ -27,15 +30,16 @@ def cross_entropy(batch: Batch) -> Tensor | None:
     positives = _positive_logits(batch)
     total = positives.logsumexp(1)
     # With the positives kept apart, a loss near 0 is not the difference of two large numbers.
-    losses = [_softplus(negatives - total).mean() for negatives in sides]
-    return torch.stack(losses).mean() + (total - positives.mean(1)).mean()
+    losses = [_softplus(negatives - total).sum() for negatives in sides]
+    return (torch.stack(losses).mean() + (total - positives.mean(1)).sum()) / batch.all_anchors
 
 
 def decoupled(batch: Batch) -> Tensor | None:
     if batch.matching.has_labels or _is_small(batch):
         return None
-    negatives = [x.masked_fill(x.isneginf(), 0).mean() for x in _negative_logsumexps(batch)]
-    return torch.stack(negatives).mean() - _positive_logits(batch).mean()
+    negatives = [x.masked_fill(x.isneginf(), 0).sum() for x in _negative_logsumexps(batch)]
+    positives = _positive_logits(batch).mean(1).sum()
+    return (torch.stack(negatives).mean() - positives) / batch.all_anchors
 
 
 def sigmoid(batch: Batch) -> Tensor | None:
@@ -49,7 +53,7 @@ def sigmoid(batch: Batch) -> Tensor | None:
         margins.diagonal().neg_()
         return F.logsigmoid(margins).sum() / -len(margins)
     positives = _softplus(-(_positive_logits(batch) + batch.bias))
-    return (softplus_sum(block, batch.bias) + positives.sum()) / len(positives)
+    return (softplus_sum(block, batch.bias, _across(batch)) + positives.sum()) / batch.all_anchors
 
 
 def _supervised(batch: Batch) -> Tensor | None:
@@ -60,12 +64,26 @@ def _supervised(batch: Batch) -> Tensor | None:
         return None
     z: Any = batch.anchors
     scale = batch.temperature.reciprocal()
+    if (across := _across(batch)) is not None:
+        return _supervised_share(batch, scale, across)
     _, classes, sizes = matching.labels[0].unique(return_inverse=True, return_counts=True)
     others = z.new_zeros(len(sizes), z.shape[1]).index_add(0, classes, z)[classes] - z
     counts = sizes[classes] - 1
     positives = scale * torch.linalg.vecdot(z, others) / counts.clamp(min=1)
     everything, _ = logsumexps(Block(z, None, scale, period=len(z), tile=batch.tile_size))
     return (everything - positives).where(counts > 0, 0).sum() / (counts > 0).sum().clamp(min=1)
+
+
+def _supervised_share(batch: Batch, scale: Tensor, across: Spanning) -> Tensor:
+    z: Any = batch.anchors
+    sums, sizes = across.class_sums(z, batch.matching.labels[0])
+    counts = sizes - 1
+    dots = torch.linalg.vecdot(z, sums.sub_(z.detach()))
+    # A row is its positives' positive, with the same weight: their part of its gradient is its own.
+    positives = scale * (2 * dots - dots.detach()) / counts.clamp(min=1)
+    everything, _ = logsumexps(Block(z, None, scale, period=len(z), tile=batch.tile_size), across)
+    anchors = across.ring.group.meet("the count of anchors", int((counts > 0).sum()))
+    return (everything - positives).where(counts > 0, 0).sum() / max(1, sum(n for (n,) in anchors))
 
 
 def _dense_cross_entropy(batch: Batch) -> Tensor | None:
@@ -87,7 +105,15 @@ def _dense_cross_entropy(batch: Batch) -> Tensor | None:
 def _is_small(batch: Batch) -> bool:
     matching = batch.matching
     side = batch.tile_size or _DENSE
-    return matching.anchors * (matching.candidates + matching.extra) <= side * side
+    pairs = matching.anchors * (matching.candidates + matching.extra)
+    return batch.spread is None and pairs <= side * side
+
+
+def _across(batch: Batch, negatives: bool = False) -> Spanning | None:
+    """The route to the other ranks' candidates, or to their extra negatives."""
+    if (spread := batch.spread) is None:
+        return None
+    return Spanning(Ring(spread.group, spread.negatives if negatives else spread.candidates))
 
 
 def _block(batch: Batch, columns: bool) -> Block:
@@ -102,11 +128,13 @@ def _block(batch: Batch, columns: bool) -> Block:
 def _negative_logsumexps(batch: Batch) -> list[Tensor]:
     """For the anchors, and for the other direction if the loss is symmetric."""
     block = _block(batch, columns=batch.symmetric and batch.candidates is not None)
-    rows, columns = logsumexps(block)
+    rows, columns = logsumexps(block, _across(batch))
     if batch.symmetric and columns is None:
         columns = rows
-    if isinstance(batch.negatives, Tensor) and len(batch.negatives):
-        extra, _ = logsumexps(Block(block.a, batch.negatives, block.scale, tile=block.tile))
+    count = batch.matching.extra if batch.spread is None else sum(batch.spread.negatives)
+    if isinstance(batch.negatives, Tensor) and count:
+        further = Block(block.a, batch.negatives, block.scale, tile=block.tile)
+        extra, _ = logsumexps(further, _across(batch, negatives=True))
         # Not `logaddexp`, whose second derivative is NaN where a row is -inf.
         rows = torch.stack([rows, extra]).logsumexp(0)
     return [rows] if columns is None else [rows, columns]

@@ -14,19 +14,23 @@ from torch import Tensor
 from gradcache.losses._features import without_autocast
 from gradcache.losses._fused import routes, sigmoid, softmax
 from gradcache.losses._fused.block import Block, Sides
+from gradcache.losses._fused.spanning import Spanning
 
 
-def logsumexps(block: Block) -> Sides:
+def logsumexps(block: Block, across: Spanning | None = None) -> Sides:
     """The log-sum-exp of each row, and of each column if they count; -inf where none is left."""
-    return _LogSumExps.apply(block.a, block.b, block.scale, block)
+    return _LogSumExps.apply(block.a, block.b, block.scale, block, across)
 
 
-def softplus_sum(block: Block, bias: Tensor) -> Tensor:
-    """The sum of `softplus(logit + bias)` over the block."""
+def softplus_sum(block: Block, bias: Tensor, across: Spanning | None = None) -> Tensor:
+    """The sum of `softplus(logit + bias)` over the block.
+
+    With `across`, every rank must give its result the same weight in the backward pass.
+    """
     inputs = block.a, block.candidates, block.scale, bias
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-        return _SoftplusSum.apply(*inputs, block)
-    return sigmoid.softplus_sum(block, bias, gradients=False)[0]
+        return _SoftplusSum.apply(*inputs, block, across)
+    return (across or sigmoid).softplus_sum(block, bias, gradients=False)[0]
 
 
 def _chain(block: Block, for_a: Tensor, for_b: Tensor | None) -> tuple[Tensor, Any, Tensor]:
@@ -48,8 +52,10 @@ def _hollow(block: Block) -> Block:
 
 class _LogSumExps(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor | None, scale: Tensor, block: Block) -> Sides:
-        ctx.route, ctx.block = routes.choose(block), _hollow(block)
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor | None, scale: Tensor, block: Block, across: Spanning | None
+    ) -> Sides:
+        ctx.route, ctx.block = across or routes.choose(block), _hollow(block)
         lse = ctx.route.logsumexps(block)
         ctx.save_for_backward(a, b, scale, *lse)
         return lse
@@ -61,15 +67,23 @@ class _LogSumExps(torch.autograd.Function):
         route = softmax if torch.is_grad_enabled() else ctx.route  # For second derivatives.
         with without_autocast(a.device):
             sums = route.weighted_sums(block, (rows, columns), (weights[0], weights[1]))
-            return *_chain(block, *sums), None
+            return *_chain(block, *sums), None, None
 
 
 class _SoftplusSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, a: Tensor, b: Tensor, scale: Tensor, bias: Tensor, block: Block
+        ctx: Any,
+        a: Tensor,
+        b: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        block: Block,
+        across: Spanning | None,
     ) -> Tensor:
-        total, for_a, for_b, for_bias = sigmoid.softplus_sum(block, bias, gradients=True)
+        total, for_a, for_b, for_bias = (across or sigmoid).softplus_sum(
+            block, bias, gradients=True
+        )
         ctx.block = _hollow(block)
         ctx.save_for_backward(a, b, scale, bias, *_chain(block, for_a, for_b), for_bias)
         return total
@@ -84,4 +98,4 @@ class _SoftplusSum(torch.autograd.Function):
                 everything = slice(0, len(a)), slice(0, len(b))
                 slopes = block.leave_out(logits, *everything, -math.inf).sigmoid()
                 grads = [*_chain(block, slopes @ b, slopes.T @ a), slopes.sum()]
-        return *(weights[0] * grad for grad in grads), None
+        return *(weights[0] * grad for grad in grads), None, None
