@@ -46,20 +46,20 @@ def fetch(values: Sequence[Tensor]) -> list[Any]:
     return [next(fetched[value.device]) for value in values]
 
 
-def check_latents(caches: Sequence[Latents], loss: Tensor, finite: bool) -> None:
+def check_latents(caches: Sequence[Latents], losses: list[Tensor], finite: bool) -> None:
     """Shared outputs must not vary, and if `finite`, nothing trainable is NaN or infinite."""
     columns = [column for latents in caches for column in latents.columns.values()]
     shared = [column for column in columns if column.shared]
     faults = [column.varies().any() for column in shared]
     if finite:
-        faults.append(~loss.isfinite().all())
+        faults += [~loss.isfinite().all() for loss in losses]
         faults += [~c.is_finite for c in columns if c.last_trainable is not None]
     found = fetch(faults)
     if any(found[len(shared) :]):
         raise NonFiniteError(
             next(_non_finite(columns), None)
-            or f"The loss is {loss.item()}, although the latents are finite. Look in the loss for "
-            "a division by zero, a logarithm of zero or an overflow."
+            or f"The loss is {losses[0].item()}, although the latents are finite. Look in the "
+            "loss for a division by zero, a logarithm of zero or an overflow."
         )
     for column, varies in zip(shared, found, strict=False):
         if varies:

@@ -9,7 +9,6 @@ backward pass, started from its rows of d(loss)/d(latents). Three invariants mak
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from gradcache import _batchnorm, _cudagraphs, _sizing, _widening
 from gradcache._batchnorm import Replay
+from gradcache._parallel.padding import pad
 from gradcache._run import BatchNorm, Devices, Forwards, Memory, Models, Offload, Options, Run
 from gradcache._tower import Tower
 
@@ -73,13 +73,12 @@ def step(
 
 
 def take_step(run: Run) -> Tensor:
-    with run.state, closing(run):  # Invariant 3.
+    with run.transaction():  # Invariant 3.
         replays = [encode(run, tower) for tower in run.towers]
         loss = run.evaluate_loss()
         value = loss.detach().clone()
         if run.training:
             backpropagate(run, run.scaler.scale(loss) if run.scaler else loss, replays)
-        run.finish()
     return value
 
 
@@ -91,6 +90,7 @@ def encode(run: Run, tower: Tower) -> Replay:
     batches = run.arrivals(tower, skip=_widening.encode(run, tower))
     for batch, inputs in run.track(tower.feed(batches), "encode", tower.source):
         run.first_pass(tower, batch, inputs)
+    pad(run, tower, backward=False)
     return partial(replay, run, tower)
 
 
@@ -118,9 +118,12 @@ def replay(run: Run, tower: Tower) -> None:
     for batch, inputs in run.track(tower.feed(pending), "replay", pending):
         run.state.random.rewind(batch.random)
         _cudagraphs.begin_call()
+        run.ranks.keep_step("a forward")
         outputs, structure = tower.call(batch, inputs)
         if not tower.is_repeatable:
             run.check.compare(tower.latents, batch.index, outputs, structure)
-        last = is_final and batch is pending[-1]
-        run.state.backward(*tower.latents.shares(batch.index, outputs), last)
-        del outputs  # With whatever part of the graph the backward pass did not free.
+        run.ranks.keep_step("a backward")
+        shares = tower.latents.shares(batch.index, outputs, fill=run.ranks.in_lockstep)
+        run.state.backward(*shares, last=is_final and batch is pending[-1])
+        del outputs, shares  # With whatever part of the graph the backward pass did not free.
+    pad(run, tower, backward=True)

@@ -51,17 +51,28 @@ class Gradients:
 
     def deliver(self) -> None:
         self._reattach_hooks()
-        totals = {leaf: leaf.grad for leaf in self._held_back if leaf.grad is not None}
-        for leaf in self._held_back:
-            before = self._before[leaf]
-            leaf.grad = None if before is None else before[0]
+        # Copied, because under DDP the old gradient and the new can be one view of a bucket.
+        totals = {leaf: leaf.grad.clone() for leaf in self._held_back if leaf.grad is not None}
+        self._put_back(self._held_back)
         if totals:
             torch.autograd.backward(list(totals), list(totals.values()))
 
     def restore(self) -> None:
         self._reattach_hooks()
+        self._put_back(self._before)
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return list(self._before)
+
+    def set_aside(self) -> list[Tensor]:
+        """The earlier gradients of the leaves with hooks, to which `deliver` will add."""
+        return [before[1] for leaf in self._held_back if (before := self._before[leaf])]
+
+    def _put_back(self, leaves: Iterable[Tensor]) -> None:
         with torch.no_grad():
-            for leaf, before in self._before.items():
+            for leaf in leaves:
+                before = self._before[leaf]
                 leaf.grad = None if before is None else before[0].copy_(before[1])
 
     def _reattach_hooks(self) -> None:

@@ -8,6 +8,7 @@ next, and they raise too.
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from gradcache._errors import GradCacheError, InexactError, OutOfMemoryError
 _SLOTS = 10  # The numbers that one `meet` can carry.
 _FAILED = -1
 _KNOWN_IN = "_gradcache_known_in"  # On an error: the groups whose ranks all know of it.
+_alone = ContextVar("alone", default=False)
 
 
 class Retry(GradCacheError):
@@ -34,10 +36,24 @@ class Group:
     @staticmethod
     def of(group: Any = None) -> "Group | None":
         """`group`, by default all ranks; None if there is only this process."""
-        if not (dist.is_available() and dist.is_initialized()):
+        if not (dist.is_available() and dist.is_initialized()) or Group.is_alone():
             return None
         group = dist.group.WORLD if group is None else group
         return Group(group) if dist.get_world_size(group) > 1 else None
+
+    @staticmethod
+    @contextmanager
+    def alone() -> Iterator[None]:
+        """In here, steps and losses act as if there were no other rank."""
+        token = _alone.set(True)
+        try:
+            yield
+        finally:
+            _alone.reset(token)
+
+    @staticmethod
+    def is_alone() -> bool:
+        return _alone.get()
 
     @property
     def device(self) -> torch.device:
@@ -116,7 +132,7 @@ class Group:
         reports: list[Any] = [None] * self.size
         with self.communicating():
             dist.all_gather_object(reports, None if own is None else _report(own), self.group)
-        failures = [(rank, *report) for rank, report in enumerate(reports) if report]
+        failures: list[Any] = [(rank, *report) for rank, report in enumerate(reports) if report]
         rank, kind, message = min(failures, key=lambda failure: issubclass(failure[1], Retry))
         prefix = "" if issubclass(kind, Retry) else f"Rank {rank} failed, so all ranks stopped. "
         return self.known(kind(prefix + message))

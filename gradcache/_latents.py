@@ -169,11 +169,19 @@ class Latents:
     def has_gradient(self) -> bool:
         return any(column.grad is not None for column in self.columns.values())
 
-    def shares(self, index: int, outputs: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs of one micro-batch that the loss depends on, and their gradients."""
+    def shares(
+        self, index: int, outputs: list[Any], fill: bool = False
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs of one micro-batch that the loss depends on, and their gradients.
+
+        With `fill`, a shared output gets zeros where it would get nothing.
+        """
         roots, grads = [], []
         for position, column in self.columns.items():
-            if outputs[position].requires_grad and (share := column.share(index)) is not None:
+            share = column.share(index)
+            if share is None and fill and column.grad is not None:
+                share = torch.zeros_like(column.grad)
+            if outputs[position].requires_grad and share is not None:
                 roots.append(outputs[position])
                 grads.append(share)
         return roots, grads

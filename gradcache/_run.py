@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from operator import length_hint
@@ -16,6 +17,7 @@ from gradcache._budget import Budget, parse_memory
 from gradcache._calling import call_loss
 from gradcache._checks import ReplayCheck, check_latents
 from gradcache._errors import UsageError
+from gradcache._parallel import Ranks
 from gradcache._reach import Reach
 from gradcache._side_channels import refuse_side_channels
 from gradcache._stash import Stash
@@ -55,6 +57,21 @@ class Run:
     def __init__(
         self, model: Models, batches: Any, loss_fn: Callable[..., Tensor], options: Options
     ) -> None:
+        self.ranks = Ranks(model, options.forward, loss_fn, options.batch_norm == "exact")
+        try:
+            with self.ranks.together():
+                if self.ranks.sharded:
+                    self.ranks.meet("the start of the step")
+                    self.ranks.sharded.prepare()
+                self._set_up(model, batches, loss_fn, options)
+        except BaseException:
+            if self.ranks.sharded:
+                self.ranks.sharded.release()
+            raise
+
+    def _set_up(
+        self, model: Models, batches: Any, loss_fn: Callable[..., Tensor], options: Options
+    ) -> None:
         if not callable(loss_fn) or isinstance(loss_fn, type):
             raise UsageError(
                 f"`loss_fn` must be a function or a loss object, such as `CLIPLoss()`, but is "
@@ -81,6 +98,34 @@ class Run:
         self.is_rehearsal = False  # If so, it is undone at the end, and any values will do.
         self.stash = Stash(options.offload)
 
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Everything in here takes effect on all ranks, or is undone on all."""
+        state, ranks = self.state, self.ranks
+        with ranks.aside(), state, closing(self):
+            with ranks.together():
+                yield
+                if self.training and not self.is_rehearsal:
+                    state.deliver_to_inputs(self.proxies)
+                ranks.meet("the end of the step")
+            if self.is_rehearsal:
+                state.roll_back()
+            elif self.training:
+                if ranks.group or ranks.wrappers or ranks.sharded:
+                    ranks.reduce(self.replicated(), state.gradients)
+                state.gradients.deliver()
+
+    def close(self) -> None:
+        self.budget.clear()
+        self.stash.close()
+
+    def replicated(self) -> list[Tensor]:
+        """The trainable leaves that every rank has a copy of, in the same order: not its inputs."""
+        inputs = [tensor for pair in self.proxies for tensor in pair]
+        own = {x for x in _graph.Graph(inputs, since=0).leaves if not isinstance(x, nn.Parameter)}
+        leaves = self.state.gradients.leaves
+        return [leaf for leaf in leaves if leaf not in own and not hasattr(leaf, "device_mesh")]
+
     @property
     def proxies(self) -> list[tuple[Tensor, Tensor]]:
         return [pair for tower in self.towers for pair in tower.proxies.items()]
@@ -89,10 +134,16 @@ class Run:
         """The loss of the joined outputs, once it is known that its gradient can be right."""
         clock = _graph.clock()
         outputs = tuple(tower.join() for tower in self.towers)
-        loss = call_loss(self.loss_fn, outputs if self.has_towers else outputs[0])
+        caches = [tower.latents for tower in self.towers]
         # An overflow is the scaler's to find.
         finite = self.training and self.scaler is None and not self.is_rehearsal
-        check_latents([tower.latents for tower in self.towers], loss, finite)
+        if self.ranks.group:  # Before the loss spreads one rank's NaN to all.
+            check_latents(caches, [], finite)
+            self.ranks.meet("the loss")
+        if self.ranks.sharded:
+            self.ranks.sharded.expose_roots()
+        loss = call_loss(self.loss_fn, outputs if self.has_towers else outputs[0])
+        check_latents(caches, [loss], finite)
         if self.training:
             if not loss.requires_grad:
                 raise UsageError(
@@ -101,6 +152,7 @@ class Run:
                     "loss. To evaluate without gradients, call `step` under `torch.no_grad()`."
                 )
             refuse_side_channels(self.state.survey([loss], clock).borrowed, self.towers, clock)
+        self.ranks.meet("the loss's gradient")
         return loss
 
     def arrivals(self, tower: Tower, skip: int) -> Iterator[MicroBatch]:
@@ -116,28 +168,19 @@ class Run:
         if self.budget.is_empty:
             _cudagraphs.begin_call()
         self.state.record(batch, inputs)
+        self.ranks.keep_step("a forward")
         outputs, structure = tower.call(batch, inputs)
         tower.latents.add(outputs, structure)
         if not self.training:
-            batch.inputs = []  # Nothing will be replayed.
+            if batch.index > 0:  # The first may serve as padding.
+                batch.inputs = []  # Nothing will be replayed.
             return
         if tower.is_novel(batch):
             graph = self.state.survey(outputs, batch.clock)
             if self.options.batch_norm == "exact" and batch.index > 0:
                 refuse_unseen_batch_norm(graph, batch.clock)
-        self.budget.keep(batch, outputs, outputs, kind)
-
-    def finish(self) -> None:
-        """Hand on the gradients that were collected to be sent once."""
-        if self.is_rehearsal:
-            self.state.roll_back()
-        elif self.training:
-            self.state.deliver_to_inputs(self.proxies)
-            self.state.gradients.deliver()
-
-    def close(self) -> None:
-        self.budget.clear()
-        self.stash.close()
+        if not self.ranks.in_lockstep:
+            self.budget.keep(batch, outputs, outputs, kind)
 
     def track(
         self, items: Iterable[T], label: str, like: Any, unit: str = "micro-batch"

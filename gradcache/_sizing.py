@@ -15,6 +15,8 @@ from gradcache._autocast import autocast_dtype
 from gradcache._batching import AutoSplit, split
 from gradcache._budget import free_bytes
 from gradcache._errors import OutOfMemoryError
+from gradcache._group import Group
+from gradcache._parallel import Ranks
 from gradcache._run import Models, Options, Run
 
 TakeStep = Callable[[Run], Tensor]
@@ -39,19 +41,37 @@ def has_auto(model: Models, batches: Any) -> bool:
 def step_with_retries(
     take_step: TakeStep, model: Any, batches: Any, loss_fn: Callable[..., Tensor], options: Options
 ) -> Tensor:
+    ranks = Ranks(model, options.forward, loss_fn, options.batch_norm == "exact")
+    with ranks.together():  # For errors in the search. An attempt's reach all ranks by themselves.
+        return _retry(take_step, model, batches, loss_fn, options, ranks)
+
+
+def _retry(
+    take_step: TakeStep,
+    model: Any,
+    batches: Any,
+    loss_fn: Callable[..., Tensor],
+    options: Options,
+    ranks: Ranks,
+) -> Tensor:
     has_towers = isinstance(model, (tuple, list))
     models, streams = (model, batches) if has_towers else ([model], [batches])
     forwards = for_each(options.forward, "forward", len(models))
     devices = for_each(options.device, "device", len(models))
-    sizers = {
-        index: _Sizer(
-            take_step, tower, stream.batch, replace(options, forward=forward, device=device), index
-        )
-        for index, (tower, stream, forward, device) in enumerate(
-            zip(models, streams, forwards, devices, strict=False)
-        )
-        if isinstance(stream, AutoSplit)
-    }
+    with Group.alone():  # Each rank finds its own size.
+        sizers = {
+            index: _Sizer(
+                take_step,
+                tower,
+                stream.batch,
+                replace(options, forward=forward, device=device),
+                index,
+            )
+            for index, (tower, stream, forward, device) in enumerate(
+                zip(models, streams, forwards, devices, strict=False)
+            )
+            if isinstance(stream, AutoSplit)
+        }
     # A retry reads the other streams again.
     streams = [list(s) if hasattr(s, "__next__") else s for s in streams]
     while True:
@@ -64,7 +84,8 @@ def step_with_retries(
             for sizer in sizers.values():
                 sizer.remember()
             return loss
-        if not any([sizer.shrink() for sizer in sizers.values()]):  # noqa: C419
+        shrunk = sum(sizer.shrink() for sizer in sizers.values())
+        if not any(row[0] for row in ranks.meet("a retry", shrunk)):
             raise OutOfMemoryError(
                 "Out of memory even with one sample at a time, so the loss or the cached latents "
                 "do not fit. Use a smaller batch, a loss from gradcache.losses, or less `memory`. "

@@ -1,16 +1,25 @@
 """Models whose gradient would be wrong, and that are refused."""
 
-from torch.nn.parallel import DistributedDataParallel
+import functools
+from typing import Any
+
+from torch import nn
 
 from gradcache._errors import InexactError
 from gradcache._graph import Graph
 from gradcache._tower import Tower
 
+_SHARDING = {"FullyShardedDataParallel": "FSDP1", "DeepSpeedEngine": "DeepSpeed"}
+
 
 def refuse_unsupported(tower: Tower) -> None:
     for module in tower.reach.modules:
-        if isinstance(module, DistributedDataParallel) or "FSDP" in type(module).__name__:
-            raise InexactError("Distributed wrappers are not supported. Pass the inner module.")
+        if name := _foreign_wrapper(type(module)) or _partitioner(module):  # type: ignore[arg-type]
+            raise InexactError(
+                f"{name} reduces or frees gradients after each backward pass in a way that has not "
+                "been shown to add up over replays. Use DistributedDataParallel, or FSDP2 "
+                "(torch.distributed.fsdp.fully_shard)."
+            )
         if (
             getattr(module, "scale_grad_by_freq", False)
             and module.get_parameter("weight").requires_grad
@@ -19,6 +28,27 @@ def refuse_unsupported(tower: Tower) -> None:
                 "An embedding with scale_grad_by_freq=True would count words in each micro-batch, "
                 "not in the batch. Switch that option off."
             )
+
+
+@functools.lru_cache(maxsize=1024)
+def _foreign_wrapper(kind: Any) -> str | None:
+    """By name, so that nothing need be imported."""
+    for base in kind.__mro__:
+        if base.__name__ == "DDP" and base.__module__.startswith("torch.distributed._composable"):
+            return "replicate()"
+        if base.__name__ in _SHARDING:
+            return _SHARDING[base.__name__]
+    return None
+
+
+def _partitioner(module: nn.Module) -> str | None:
+    """The module inside such a wrapper can be told by its parameters."""
+    for parameter in module._parameters.values():
+        if hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping"):
+            return "DeepSpeed"
+        if hasattr(parameter, "_fsdp_flattened"):
+            return "FSDP1"
+    return None
 
 
 def refuse_unseen_batch_norm(graph: Graph, since: int) -> None:

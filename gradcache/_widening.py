@@ -65,7 +65,12 @@ def _is_candidate(run: Run, tower: Tower) -> bool:
     source, device = tower.source, tower.device
     if type(tower.model) is not nn.Sequential or tower.has_custom_forward or device is None:
         return False
-    if not run.training or run.budget.limit is not None or not isinstance(source, (list, tuple)):
+    if (
+        not run.training
+        or run.budget.limit is not None
+        or run.ranks.sharded
+        or not isinstance(source, (list, tuple))
+    ):
         return False
     # In half precision, other kernels would round visibly otherwise than the replay's.
     if autocast_dtype(device.type) or not run.state.dtypes <= {torch.float32, torch.float64}:

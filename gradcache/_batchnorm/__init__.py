@@ -15,8 +15,9 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from gradcache._batchnorm import detect
+from gradcache._batch_statistics import may_use_batch_statistics
 from gradcache._batchnorm.intercept import eagerly
+from gradcache._batchnorm.refusals import refuse_out_of_reach
 from gradcache._batchnorm.segments import Segments
 from gradcache._batchnorm.sweeps import Sweeps
 from gradcache._batchnorm.tape import Untraceable
@@ -31,11 +32,11 @@ _warned: WeakSet[nn.Module] = WeakSet()
 
 def encode(run: Run, tower: Tower) -> Replay | None:
     """Fill the tower's cache and return its replay; None if it has no statistics to pool."""
-    if run.options.batch_norm != "exact" or not detect.may_use_batch_statistics(tower):
+    if run.options.batch_norm != "exact" or not may_use_batch_statistics(tower.reach):
         return None
-    if len(list(tower.read(run.stash))) == 1:
+    if len(list(tower.read(run.stash))) == 1 and run.ranks.group is None:
         return None  # Its statistics are the batch's.
-    detect.refuse_out_of_reach(tower)
+    refuse_out_of_reach(tower)
 
     run.budget.make_room()
     random = run.state.random.capture()
@@ -48,9 +49,11 @@ def encode(run: Run, tower: Tower) -> Replay | None:
     method: Segments | Sweeps
     with eagerly(tower), torch.inference_mode(False), torch.set_grad_enabled(run.training):
         try:
-            method = Segments(run, tower)
-            if method.sites:
-                method.encode()
+            with run.ranks.together():  # If one rank cannot trace, all sweep.
+                method = Segments(run, tower)
+                if method.sites:
+                    method.encode()
+                run.ranks.meet("the end of the segments")
         except Untraceable as reason:
             start_over()
             method = Sweeps(run, tower)

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradcache._batchnorm.detect import MICRO
+from gradcache._batchnorm.refusals import MICRO
 from gradcache._batchnorm.site import Call, Site
 from gradcache._buffers import batch_counters
 from gradcache._errors import InexactError
+from gradcache._group import Group
 from gradcache._tower import MicroBatch, Tower
 
 _KERNELS = re.compile("_?(native|cudnn|miopen)_batch_norm")
@@ -30,16 +31,21 @@ def eagerly(tower: Tower) -> Iterator[None]:
         stack.enter_context(tower.advancing_once(batch_counters(tower.reach.modules)))
         if "torch._dynamo" in loaded_modules:  # Otherwise nothing is compiled.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if any(isinstance(module, nn.SyncBatchNorm) for module in tower.reach.modules):
+            # It would exchange each micro-batch's statistics. The sites exchange the batch's.
+            stack.callback(setattr, nn.SyncBatchNorm, "forward", nn.SyncBatchNorm.forward)
+            nn.SyncBatchNorm.forward = nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign]
         yield
 
 
 class Sites(dict[tuple[Layer, int], Site]):
     """A tower's calls, by layer and by how often that layer was called before."""
 
-    def __init__(self, tower: Tower) -> None:
+    def __init__(self, tower: Tower, group: Group | None) -> None:
         super().__init__()
+        self._group = group
         buffers = (b for module in tower.reach.modules for b in module._buffers.values())
-        self._owned = {id(tensor) for tensor in (*tower.reach.leaves, *buffers)}
+        self._owned = {id(tensor): n for n, tensor in enumerate((*buffers, *tower.reach.leaves))}
         self._bare_widths = {  # Of the layers that have no tensor to know them by.
             module.num_features
             for module in tower.reach.modules
@@ -49,10 +55,17 @@ class Sites(dict[tuple[Layer, int], Site]):
         }
         self._is_local: dict[int, bool] = {}
 
+    def __missing__(self, key: tuple[Layer, int]) -> Site:
+        (number, channels), call = key
+        self[key] = Site(f"BatchNorm {number} ({channels} channels), call {call}", self._group)
+        return self[key]
+
     def layer(self, call: Call) -> Layer:
         tensors = (t for t in (call.running_mean, call.weight) if t is not None)
         bases = (id(tensor if tensor._base is None else tensor._base) for tensor in tensors)
-        return next((base for base in bases if base in self._owned), None), call.input.shape[1]
+        return next(
+            (self._owned[base] for base in bases if base in self._owned), None
+        ), call.input.shape[1]
 
     def is_local(self, x: Tensor, ordinal: int, rows: int | None) -> bool:
         """Whether a call that belongs to no layer takes its statistics within samples or weights.
@@ -111,7 +124,7 @@ class Intercept(TorchFunctionMode):
             if self._sites.is_local(call.input, self._anonymous, self._rows):
                 return None
         self._calls[layer] += 1
-        return self._sites.setdefault((layer, self._calls[layer]), Site())
+        return self._sites[layer, self._calls[layer]]
 
 
 class InterceptRecomputation(Intercept):

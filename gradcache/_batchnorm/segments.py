@@ -61,7 +61,7 @@ class Parcel:
 
 class Segments:
     def __init__(self, run: Run, tower: Tower) -> None:
-        self.sites = Sites(tower)
+        self.sites = Sites(tower, run.ranks.group)
         self._run, self._tower = run, tower
         self._device_type = (tower.device or torch.device("cpu")).type
         self._groups = [(Plan(t), batches) for t, batches in trace(run, tower, self.sites).items()]

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gradcache._group import Group
+
 
 class Call(NamedTuple):
     """The arguments of `F.batch_norm`."""
@@ -89,7 +91,9 @@ class Moments(NamedTuple):
 
 
 class Site:
-    def __init__(self) -> None:
+    def __init__(self, name: str = "", group: Group | None = None) -> None:
+        self.name = name  # The same on every rank.
+        self._group = group
         self.moments: Moments | None = None  # The batch's, once pooled.
         self.own: Moments | None = None  # This process's share of them.
         self.needs_gradient = False  # Whether its input does.
@@ -112,6 +116,12 @@ class Site:
 
     def pool(self, allow_single: bool = False) -> None:
         self.moments = self.own = self.take()
+        if self._group is not None:
+            sizes = self._group.meet(f"the statistics of {self.name}", self.own.size)
+            parts = self._group.all_gather(torch.stack(self.own[1:]))
+            self.moments = Moments.merge(
+                [Moments(n, *part) for (n,), part in zip(sizes, parts, strict=True)]
+            )
         if self.moments.size == 1 and not allow_single:
             raise ValueError("Expected more than 1 value per channel when training, got 1.")
 
@@ -154,10 +164,19 @@ class Site:
 
     def finish_sums(self) -> None:
         assert self.moments is not None and self._probes is not None
-        (scale, shift), self._probes = self._probes, None
-        if scale.grad is not None and shift.grad is not None:
-            factor = -(self.moments.variance + self._eps).rsqrt() / self.moments.size
-            self._correction = scale.grad * factor, shift.grad * factor
+        probes, self._probes = self._probes, None
+        sums = torch.stack(
+            [probe.detach() if probe.grad is None else probe.grad for probe in probes]
+        )
+        is_reached = probes[0].grad is not None
+        if self._group is not None:
+            is_reached = any(
+                row[0] for row in self._group.meet(f"the sums of {self.name}", is_reached)
+            )
+            self._group.sum_(sums)
+        if is_reached:
+            sums *= -(self.moments.variance + self._eps).rsqrt() / self.moments.size
+            self._correction = sums[0], sums[1]
 
     @property
     def has_correction(self) -> bool:

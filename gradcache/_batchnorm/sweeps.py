@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from gradcache import _graph
-from gradcache._batchnorm.detect import MICRO
 from gradcache._batchnorm.intercept import Intercept, InterceptRecomputation, Sites
+from gradcache._batchnorm.refusals import MICRO
 from gradcache._batchnorm.site import Call, Moments, Site
 from gradcache._buffers import Values, batch_counters
 from gradcache._checks import CAUSES, fetch, tolerance
@@ -34,7 +34,7 @@ class _PooledTooEarly(BaseException):
 
 class Sweeps:
     def __init__(self, run: Run, tower: Tower) -> None:
-        self.sites = Sites(tower)
+        self.sites = Sites(tower, run.ranks.group)
         self._run, self._tower = run, tower
         self._pooled: list[Site] = []  # In the order of pooling.
         self._members: dict[Site, set[int]] = defaultdict(set)  # The micro-batches that reach it.
@@ -91,7 +91,7 @@ class Sweeps:
                 "The micro-batches call their BatchNorm layers in different orders, so the batch's "
                 f"statistics are not defined. Choose the order before the step. {MICRO}"
             )
-        for site in ready[:1]:
+        for site in sorted(ready, key=lambda site: site.name)[:1]:
             site.pool()
             self._pooled.append(site)
         return bool(ready)

@@ -17,6 +17,7 @@ from gradcache import _tree
 from gradcache._autocast import autocast_dtype
 from gradcache._batchnorm.intercept import Intercept, Sites
 from gradcache._batchnorm.site import Call, Site
+from gradcache._group import Retry
 from gradcache._random import Randomness
 from gradcache._tower import MicroBatch
 
@@ -32,7 +33,7 @@ _AUTOGRAD = {
 }
 
 
-class Untraceable(Exception):
+class Untraceable(Retry):
     """The reason completes "The model cannot be traced, because ..."."""
 
 

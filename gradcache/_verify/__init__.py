@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradcache._checks import tolerance
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
+from gradcache._group import Group
 from gradcache._run import Models
 from gradcache._verify.mixing import mixes_samples
 from gradcache._verify.report import Report, compare
@@ -47,6 +48,7 @@ def verify(
 
     Takes `step`'s arguments. Weights, gradients, buffers and random state are left as they were.
     Both sides run again in float64 where the model allows it, which tells rounding from a fault.
+    It involves no other rank.
 
     Returns:
         A report. `.ok` is the verdict; printing it lists every parameter and buffer.
@@ -56,7 +58,11 @@ def verify(
     >>> verify(torch.nn.Linear(4, 3), batches, lambda z: (z @ z.T).logsumexp(1).mean()).ok
     True
     """
-    trial = Trial(model, batches, loss_fn, options)
+    with Group.alone():
+        return _verify(Trial(model, batches, loss_fn, options))
+
+
+def _verify(trial: Trial) -> Report:
     try:
         report = _judge(trial, tolerance(trial.dtypes, trial.device) ** 0.5)
     except (InexactError, NonFiniteError) as error:

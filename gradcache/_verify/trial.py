@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from gradcache import _graph, _rows, _tree
 from gradcache._arguments import make_towers
+from gradcache._batch_statistics import may_use_batch_statistics, uses_batch_statistics
 from gradcache._batching import AutoSplit, split
-from gradcache._batchnorm.detect import may_use_batch_statistics, uses_batch_statistics
 from gradcache._buffers import Values, power_iteration_vectors
 from gradcache._calling import call_loss
 from gradcache._engine import take_step
@@ -50,7 +50,7 @@ class Trial:
         self._norms = [m for m in self.modules if isinstance(m, nn.modules.batchnorm._BatchNorm)]
         has_statistics = any(map(uses_batch_statistics, self.modules))
         self.has_micro_statistics = has_statistics and settings.batch_norm == "micro"
-        may_pool = any(map(may_use_batch_statistics, towers))
+        may_pool = any(may_use_batch_statistics(tower.reach) for tower in towers)
         self.has_pooled_statistics = may_pool and settings.batch_norm == "exact"
         parts = {
             f"tower {index}: " if towers[1:] else "": t.model for index, t in enumerate(towers)
@@ -141,7 +141,8 @@ class Trial:
                 for leaf in self.leaves:
                     if leaf.requires_grad:
                         leaf.grad = None
-                yield run
+                with run.ranks.aside():
+                    yield run
             finally:
                 run.state.roll_back()
                 weights.restore()

@@ -1,6 +1,6 @@
 """Runs checks on real gloo processes over loopback.
 
-A check is a function `check_*(rank, world)` in a module. One set of processes runs all of a module's
+A check is a function `check_*(rank, world)` in a module. One set of processes runs a module's
 checks, and each becomes a pytest result. By hand: `python -m tests.distributed.world MODULE WORLD`.
 """
 

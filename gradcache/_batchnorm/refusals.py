@@ -1,24 +1,13 @@
-"""Whether a model may use batch statistics, found without running it."""
+"""BatchNorm that cannot be made exact."""
 
 from torch import nn
 from torch.jit import ScriptModule
 
+from gradcache._batch_statistics import uses_batch_statistics
 from gradcache._errors import InexactError
 from gradcache._tower import Tower
 
 MICRO = 'Or accept the statistics of each micro-batch with batch_norm="micro".'
-
-
-def uses_batch_statistics(module: nn.Module) -> bool:
-    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm) or (
-        isinstance(module, ScriptModule) and "BatchNorm" in getattr(module, "original_name", "")
-    )
-    return is_norm and (module.training or getattr(module, "running_mean", None) is None)
-
-
-def may_use_batch_statistics(tower: Tower) -> bool:
-    """A layer does, or some code names `batch_norm`. A wrong yes costs one extra forward."""
-    return "batch_norm" in tower.reach.names or any(map(uses_batch_statistics, tower.reach.modules))
 
 
 def refuse_out_of_reach(tower: Tower) -> None:

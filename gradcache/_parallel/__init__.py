@@ -1,0 +1,108 @@
+"""A step on several ranks.
+
+The convention is DDP's: the mean of the ranks' gradients is the gradient. Wrappers are set aside
+while the micro-batches run. That mean is taken once, when all ranks are known to have succeeded.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from gradcache._batch_statistics import may_use_batch_statistics
+from gradcache._errors import InexactError
+from gradcache._gradients import Gradients
+from gradcache._group import Group
+from gradcache._parallel import averaging, ddp
+from gradcache._parallel.fsdp import Sharded
+from gradcache._reach import Reach
+
+
+class Ranks:
+    """The wrappers that a call reaches, and the ranks that take part in it. Often none."""
+
+    def __init__(self, model: Any, forward: Any, loss_fn: Any, pool_statistics: bool) -> None:
+        self.wrappers: list[DistributedDataParallel] = []
+        self.enclosing: DistributedDataParallel | None = None  # Whose forward this call is inside.
+        self.sharded: Sharded | None = None
+        self.group: Group | None = None
+        self._is_alone = Group.is_alone()
+        if not (dist.is_available() and dist.is_initialized()):
+            return
+        reach = Reach(model, forward, loss_fn)
+        self.enclosing = DistributedDataParallel._get_active_ddp_module()
+        modules = dict.fromkeys([*reach.modules, self.enclosing])
+        self.wrappers = [m for m in modules if isinstance(m, DistributedDataParallel)]
+        for wrapper in self.wrappers:
+            ddp.refuse_unsupported(wrapper)
+        self.sharded = Sharded.among(
+            reach.modules, pool_statistics and may_use_batch_statistics(reach)
+        )
+        if self.sharded and self._is_alone:
+            raise InexactError(
+                'FSDP needs all ranks for every forward, but `verify` and split(batch, "auto") try '
+                "the model on one. Use them on an unsharded copy."
+            )
+        self.group = next(filter(None, self._groups(reach.modules, pool_statistics)), None)
+
+    def _groups(self, modules: list[nn.Module], pool_statistics: bool) -> Iterator[Group | None]:
+        """Validation under DDP involves no other rank, unless the loss does."""
+        if self.sharded:
+            yield Group.of(self.sharded.process_group)
+        for wrapper in self.wrappers if torch.is_grad_enabled() else ():
+            yield Group.of(wrapper.process_group)
+        for module in modules:
+            if callable(spanned := getattr(type(module), "_ranks", None)):  # One of our losses.
+                yield spanned(module)
+            if isinstance(module, nn.SyncBatchNorm) and pool_statistics and module.training:
+                yield Group.of(module.process_group)
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether every forward and backward communicates, so all ranks must make equally many."""
+        return self.sharded is not None and not self.sharded.is_gathered
+
+    def together(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.group is None else self.group.together()
+
+    def meet(self, place: str, *numbers: int) -> list[list[int]]:
+        return [list(numbers)] if self.group is None else self.group.meet(place, *numbers)
+
+    def keep_step(self, place: str, has_work: bool = True) -> bool:
+        """In lockstep, wait for the others. Returns whether any rank has work."""
+        return any(row[0] for row in self.meet(place, has_work)) if self.in_lockstep else has_work
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """In here, calling a wrapper is calling the module inside it."""
+        with ExitStack() as stack:
+            for wrapper in self.wrappers:
+                stack.enter_context(ddp.bypassed(wrapper))
+            if self.sharded:
+                stack.enter_context(self.sharded.managed())
+            yield
+
+    def reduce(self, leaves: list[Tensor], gradients: Gradients) -> None:
+        """Average the gradients, unless the user has switched that off in order to accumulate."""
+        syncs = all(wrapper.require_backward_grad_sync for wrapper in self.wrappers)
+        syncs = syncs and not self._is_alone and (self.sharded is None or self.sharded.syncs)
+        unused = averaging.align(self.group, leaves) if syncs else []
+        if self.sharded:
+            self.sharded.finish()
+        if not syncs:
+            return
+        for wrapper in self.wrappers:
+            ddp.reduce(wrapper)
+        for leaf in unused:
+            leaf.grad = None  # DDP leaves zeros, and weight decay would act on those.
+        outside = [leaf.grad for leaf in self.outside(leaves) if leaf.grad is not None]
+        averaging.average(self.group, outside + gradients.set_aside())
+
+    def outside(self, leaves: list[Tensor]) -> list[Tensor]:
+        """The leaves that no wrapper averages, such as the loss's."""
+        inside = {leaf for wrapper in self.wrappers for leaf in wrapper.module.parameters()}
+        return [leaf for leaf in leaves if leaf not in inside]

@@ -1,0 +1,95 @@
+"""DistributedDataParallel: silent while the micro-batches run, then one iteration of its own.
+
+`no_sync` would not do. Under it DDP still broadcasts buffers, so a rank that has failed would leave
+the others waiting; a static graph asserts; and the last replay may miss parameters.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradcache._errors import InexactError
+
+
+def refuse_unsupported(wrapper: DistributedDataParallel) -> None:
+    for option, is_used in {
+        "mixed_precision": wrapper.mixed_precision is not None,
+        "delay_all_reduce_named_params": bool(wrapper._delay_all_reduce_params),
+        'optimize_ddp="python_reducer"': wrapper._use_python_reducer and wrapper not in _bypassed,
+        "join()": wrapper._join_config.enable,
+    }.items():
+        if is_used:
+            raise InexactError(
+                f"DDP's {option} reduces gradients in its own way, and cannot be combined with "
+                "replays. Leave it out: `step` handles autocast and ranks of uneven size."
+            )
+
+
+_bypassed: list[DistributedDataParallel] = []
+
+
+@contextmanager
+def bypassed(wrapper: DistributedDataParallel) -> Iterator[None]:
+    """With this flag, DDP does nothing before or after its module's forward."""
+    before, wrapper._use_python_reducer = wrapper._use_python_reducer, True
+    _bypassed.append(wrapper)
+    if torch.is_grad_enabled():
+        forget_static_graph(wrapper)
+    try:
+        yield
+    finally:
+        _bypassed.pop()
+        wrapper._use_python_reducer = before
+
+
+def as_output(wrapper: DistributedDataParallel, output: Tensor) -> Tensor:
+    """Treat `output` as the result of a forward: DDP reduces when it is backpropagated."""
+    before, wrapper._use_python_reducer = wrapper._use_python_reducer, False
+    try:
+        wrapper._pre_forward(None)
+        return wrapper._post_forward(output)
+    finally:
+        wrapper._use_python_reducer = before
+
+
+def reduce(wrapper: DistributedDataParallel) -> None:
+    """Average what is in `.grad` through DDP's own buckets, so that communication hooks apply."""
+    parameters = [p for p in wrapper.module.parameters() if p.requires_grad]
+    sparse = {
+        module.weight
+        for module in wrapper.module.modules()
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+    }
+    for parameter in parameters:
+        if parameter.grad is None:
+            zeros = torch.zeros_like(parameter)
+            parameter.grad = zeros.to_sparse(1) if parameter in sparse else zeros
+    as_output(wrapper, _Touch.apply(*parameters)).backward()
+    forget_static_graph(wrapper)
+
+
+def forget_static_graph(wrapper: DistributedDataParallel) -> None:
+    """A static graph counts each parameter's gradients in its first iteration, replays included.
+
+    So each step is made a first iteration, which reduces whatever it counted.
+    """
+    if wrapper.static_graph and wrapper._static_graph_delay_allreduce_enqueued:
+        wrapper.reducer._reset_state()
+        wrapper._static_graph_delay_allreduce_enqueued = False
+
+
+class _Touch(torch.autograd.Function):
+    """Reaches every parameter in a backward pass, and adds nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return parameters[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
+        return (None,) * ctx.count

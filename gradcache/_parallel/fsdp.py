@@ -1,0 +1,96 @@
+"""FSDP2 (`fully_shard`).
+
+Usually FSDP works as it always does, in every forward and backward, and the ranks keep in lockstep.
+Exact BatchNorm runs the model in pieces, which FSDP's hooks cannot follow. Then the parameters are
+gathered once, the hooks are taken off, and the gradients are scattered once.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import distributed as dist
+from torch import nn
+
+from gradcache._errors import InexactError
+
+
+class Sharded:
+    def __init__(self, units: list[Any], modules: list[nn.Module], is_gathered: bool) -> None:
+        self.is_gathered = is_gathered
+        self._units, self._modules = units, modules
+        inner = {child for unit in units for child in unit.modules() if child is not unit}
+        self._roots = [unit for unit in units if unit not in inner]
+        self._groups = [group for unit in units for group in _parameter_groups(unit)]
+        if is_gathered and any(group.mp_policy.param_dtype for group in self._groups):
+            raise InexactError(
+                "Exact BatchNorm cannot be combined with FSDP's MixedPrecisionPolicy. Use "
+                'autocast, or accept batch_norm="micro".'
+            )
+
+    @staticmethod
+    def among(modules: list[nn.Module], is_gathered: bool) -> "Sharded | None":
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        units = [module for module in modules if fsdp and isinstance(module, fsdp.FSDPModule)]
+        return Sharded(units, modules, is_gathered) if any(map(_parameter_groups, units)) else None
+
+    @property
+    def process_group(self) -> Any:
+        mesh = self._groups[0].mesh_info.mesh
+        if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
+            raise InexactError(
+                "A two-dimensional FSDP mesh must span all ranks. Use a one-dimensional mesh."
+            )
+        return mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
+
+    @property
+    def syncs(self) -> bool:
+        return all(group.reduce_grads for group in self._groups)
+
+    def prepare(self) -> None:
+        """Put the parameters in the form that the step will see."""
+        for root in self._roots:
+            root._get_fsdp_state()._lazy_init()
+        for unit in self._units:
+            unit.unshard() if self.is_gathered else unit.reshard()
+
+    def expose_roots(self) -> None:
+        """So that the loss can read a root's parameters, such as a temperature."""
+        for root in self._roots:
+            root.unshard()
+
+    def finish(self) -> None:
+        """What FSDP does after a backward pass: scatter the gradients that are left."""
+        for root in self._roots:
+            root._get_fsdp_state()._root_post_backward_final_callback()
+
+    def release(self) -> None:
+        """Forget forwards that got no backward, and shard the parameters again."""
+        for root in self._roots:
+            getattr(root, "reset_iter_state", lambda: None)()
+        for unit in self._units:
+            unit.reshard()
+
+    @contextmanager
+    def managed(self) -> Iterator[None]:
+        tables = [t for m in self._modules for t in (m._forward_pre_hooks, m._forward_hooks) if t]
+        saved = [dict(table) for table in tables] if self.is_gathered else []
+        try:
+            for table, hooks in zip(tables, saved, strict=False):
+                for key, hook in hooks.items():
+                    if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+                        del table[key]
+            yield
+        finally:
+            for table, hooks in zip(tables, saved, strict=False):
+                table.clear()
+                table.update(hooks)
+            self.release()
+
+
+def _parameter_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
