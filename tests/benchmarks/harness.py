@@ -1,11 +1,11 @@
 """Interleaved timing, peak memory and gradient error of several ways to take one step."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from examples._measure import MIB, best_device, interleaved, peak_bytes
+from examples._measure import MIB, best_device, peak_bytes, seconds
 
 DEVICE = best_device()
 
@@ -13,60 +13,87 @@ DEVICE = best_device()
 @dataclass
 class Row:
     name: str
-    seconds: float  # The median.
-    spread: float  # Half the interquartile range, as a share of the median.
-    ratio: float  # The median over rounds of this time / the baseline's time in that round.
-    peak: int
-    error: float | None
+    times: list[float] = field(default_factory=list)  # Empty if the method ran out of memory.
+    ratio: float | None = None  # The median over rounds of this time / the baseline's.
+    peak: int = 0
+    error: float | None = None
+
+    @property
+    def seconds(self):
+        return statistics.median(self.times)
+
+    def time_cell(self):
+        """The median, and half the interquartile range as a share of it."""
+        if not self.times:
+            return "does not fit"
+        median = f"{1e3 * self.seconds:.{0 if self.seconds > 0.1 else 2}f}"
+        if len(self.times) == 1:
+            return median
+        low, _, high = statistics.quantiles(self.times, n=4, method="inclusive")
+        return f"{median} ± {(high - low) / 2 / self.seconds:.0%}"
+
+    def ratio_cell(self):
+        return "" if self.ratio is None else f"{self.ratio:.2f}"
+
+    def peak_cell(self):
+        return f"{self.peak / MIB:.1f}" if self.times else ""
+
+    def error_cell(self):
+        return "" if self.error is None else f"{self.error:.0e}" if self.error else "0"
 
 
 def gradient(parameters):
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    return torch.cat([grad.flatten().double().cpu() for grad in grads])
+    return torch.cat([grad.flatten().cpu() for grad in grads])
 
 
-def compare(title, methods, parameters, *, baseline, reference=None, rounds=7):
-    """Print a table for `methods`, which add to the gradients of `parameters`.
+def distance(found, expected):
+    return float((found.double() - expected).norm() / expected.double().norm())
 
-    Times are relative to the method named `baseline`, gradient errors to `reference`.
+
+def compare(methods, parameters, *, rounds, reference=(), ungraded=()):
+    """A row for each of `methods`, which add to the gradients of `parameters`.
+
+    Times are relative to the first method. Gradients are compared with that of the first method
+    in `reference` that fits in memory, except for the `ungraded`, which compute something else.
     """
-    parameters = list(parameters)
+    parameters, rows, grads = list(parameters), [Row(name) for name in methods], {}
 
-    def fresh(method):
-        def run():
-            for parameter in parameters:
-                parameter.grad = None
-            method()
+    def measure(meter, row):
+        for parameter in parameters:
+            parameter.grad = None
+        return meter(methods[row.name], DEVICE)
 
-        return run
+    for row in rows:  # Also the warm-up.
+        try:
+            if DEVICE.type != "cpu":  # Its libraries allocate their workspaces on first use.
+                measure(seconds, row)
+            row.peak = measure(peak_bytes, row)
+            grads[row.name] = gradient(parameters)
+        except torch.OutOfMemoryError:
+            pass
+    fitting = [row for row in rows if row.name in grads]
+    for index in range(rounds):
+        for row in fitting[::-1] if index % 2 else fitting:
+            row.times.append(measure(seconds, row))
 
-    runs = {name: fresh(method) for name, method in methods.items()}
-    times = interleaved(runs, rounds, DEVICE)
-    peaks, grads = {}, {}
-    for name, method in methods.items():
-        fresh(lambda: None)()
-        peaks[name], grads[name] = peak_bytes(method, DEVICE), gradient(parameters)
-
-    rows = []
-    for name, samples in times.items():
-        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-        ratio = statistics.median(a / b for a, b in zip(samples, times[baseline], strict=True))
-        error = None
-        if reference is not None:
-            error = float((grads[name] - grads[reference]).norm() / grads[reference].norm())
-        rows.append(Row(name, median, (high - low) / 2 / median, ratio, peaks[name], error))
-    print(table(title, rows), flush=True)
+    expected = next((grads[name] for name in reference if name in grads), None)
+    for row in fitting:
+        if base := rows[0].times:
+            row.ratio = statistics.median(a / b for a, b in zip(row.times, base, strict=True))
+        if expected is not None and row.name not in ungraded:
+            row.error = distance(grads[row.name], expected)
     return rows
 
 
-def table(title, rows):
-    lines = [
-        f"\n### {title}\n",
-        "| Method | Time (ms) | Ratio | Peak (MiB) | Gradient error |",
-        "|---|--:|--:|--:|--:|",
-    ]
-    for row in rows:
-        time = f"{1e3 * row.seconds:.{0 if row.seconds > 0.1 else 2}f} ± {row.spread:.0%}"
-        error = "" if row.error is None else f"{row.error:.0e}" if row.error else "0"
-        lines.append(f"| {row.name} | {time} | {row.ratio:.2f} | {row.peak / MIB:.1f} | {error} |")
-    return "\n".join(lines)
+def markdown(header, lines):
+    rule = "|---|" + "--:|" * (len(header) - 1)
+    first, *rest = (f"| {' | '.join(cells)} |" for cells in (header, *lines))
+    return "\n".join([first, rule, *rest])
+
+
+def table(rows):
+    return markdown(
+        ["Method", "Time (ms)", "Ratio", "Peak (MiB)", "Gradient error"],
+        [[r.name, r.time_cell(), r.ratio_cell(), r.peak_cell(), r.error_cell()] for r in rows],
+    )

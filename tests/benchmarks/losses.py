@@ -6,7 +6,9 @@ from open_clip.loss import ClipLoss, SigLipLoss
 from torch.nn.functional import normalize
 
 from gradcache import losses
-from tests.benchmarks.harness import DEVICE, compare
+from tests.benchmarks.harness import DEVICE, compare, markdown
+
+PLAIN, FLOOR = "Without oneDNN", "Four bare products"
 
 
 def four_products(a, b, side=1024):
@@ -31,7 +33,7 @@ def without_onednn(method):
     return run
 
 
-def one_loss(name, rows, width):
+def one_loss(name, rows, width, rounds):
     a, b = (
         torch.randn(
             rows // (2 if name == "NT-Xent" else 1), width, device=DEVICE, requires_grad=True
@@ -50,23 +52,32 @@ def one_loss(name, rows, width):
         peer_name: lambda: peer(unit(a), unit(b), *extra).backward(),
     }
     if rows > 1024 and DEVICE.type == "cpu":
-        methods["gradcache without oneDNN"] = without_onednn(methods["gradcache"])
+        methods[PLAIN] = without_onednn(methods["gradcache"])
     if rows > 1024 and name == "CLIP":
-        methods["Four bare products"] = lambda: four_products(a, b)
-    title = f"{name}, {rows} x {rows} logits, width {width}"
-    rounds = 3 if rows > 1024 else 301
-    return compare(title, methods, [a, b], baseline="gradcache", reference=peer_name, rounds=rounds)
+        methods[FLOOR] = lambda: four_products(a, b)
+    return compare(methods, [a, b], reference=[peer_name], ungraded=[FLOOR], rounds=rounds)
 
 
-def large():
-    return [
-        one_loss(name, 8192, width)
+def all_losses(rows, rounds):
+    results = {
+        f"{name}, {width}": one_loss(name, rows, width, rounds)
         for name in ("CLIP", "SigLIP", "NT-Xent")
         for width in (512, 128)
-    ]
+    }
+    extras = [row.name for row in results["CLIP, 512"][2:]]
+    header = ["Loss, width", "Time (ms)", "Peer", *extras]
+    lines = []
+    for title, (ours, peer, *others) in results.items():
+        ratios = {row.name: row.ratio_cell() for row in others}
+        times = [ours.time_cell(), peer.ratio_cell() or peer.time_cell()]
+        rest = [ours.peak_cell(), peer.peak_cell(), ours.error_cell()]
+        lines.append([title, *times, *(ratios.get(name, "") for name in extras), *rest])
+    return markdown([*header, "Peak (MiB)", "Peer's peak", "Gradient error"], lines)
 
 
-def small():
-    return [
-        one_loss(name, 128, width) for name in ("CLIP", "SigLIP", "NT-Xent") for width in (512, 128)
-    ]
+def large(rounds):
+    return all_losses(8192, rounds)
+
+
+def small(rounds):
+    return all_losses(128, rounds)
