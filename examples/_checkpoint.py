@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import _ranks
 import torch
 from torch import nn
 
@@ -50,9 +51,9 @@ class Run:
 
     def resume(self) -> None:
         """Takes up the saved state, if there is one."""
-        if not self.path.exists():
+        state = _ranks.once(lambda: _read(self.path) if self.path.exists() else None)
+        if state is None:
             return
-        state = _read(self.path)
         saved = state["settings"]
         changes = [
             f"{name.replace('_', '-')} was {saved.get(name)}, now {self.settings.get(name)}"

@@ -36,7 +36,7 @@ def parse(argv: Sequence[str] | None) -> tuple[Settings, argparse.Namespace]:
     add("--image-size", type=_count, default=64, help="side that a folder's images are scaled to")
     add("--encoder", choices=ENCODERS, metavar="NAME", help=", ".join(ENCODERS))
     add("--norm", choices=NORMS, help="the network's normalisation layers")
-    add("--batch", type=_count, help="images that the loss sees together")
+    add("--batch", type=_count, help="images that the loss sees together, over all ranks")
     add("--micro-batch", type=_count, help="images that the device holds at once")
     add("--steps", type=_count, help="optimizer steps")
     add("--lr", type=_positive, help="AdamW's peak learning rate")

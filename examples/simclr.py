@@ -1,10 +1,12 @@
 """SimCLR (Chen et al., 2020) with a true batch of 128, two images at a time.
 
     python examples/simclr.py --compare
+    torchrun --nproc-per-node 4 examples/simclr.py --compare
 
 `--help` lists the options and docs/simclr.md explains them.
 """
 
+import argparse
 import copy
 import math
 import sys
@@ -14,6 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import _ranks
 import torch
 from _checkpoint import CheckpointError, Run
 from _evaluate import evaluate
@@ -27,9 +30,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import gradcache
+from gradcache import GradCacheError
 from gradcache.losses import NTXentLoss
 
-# Adds one batch's gradient to the model and returns the loss.
+# Takes this rank's share of a batch, adds the batch's gradient to the model and returns the loss.
 Method = Callable[[nn.Module, Tensor, Settings], Tensor]
 
 
@@ -52,13 +56,16 @@ def micro_norm(model: nn.Module, views: Tensor, settings: Settings) -> Tensor:
 def accumulation(model: nn.Module, views: Tensor, settings: Settings) -> Tensor:
     """The usual workaround. Every image is contrasted with its own micro-batch only."""
     device = next(model.parameters()).device
-    loss_fn = NTXentLoss(temperature=settings.temperature)
+    loss_fn = NTXentLoss(temperature=settings.temperature, distributed=False)
+    micro_batches = views.split(settings.micro_batch)
     losses = []
-    for micro_batch in views.split(settings.micro_batch):
-        loss = loss_fn(*model(micro_batch.to(device))) * len(micro_batch) / len(views)
-        loss.backward()
+    for number, micro_batch in enumerate(micro_batches, 1):
+        weight = len(micro_batch) / settings.batch * _ranks.count()  # The ranks are averaged.
+        with _ranks.reducing(model, now=number == len(micro_batches)):
+            loss = loss_fn(*model(micro_batch.to(device))) * weight
+            loss.backward()
         losses.append(loss.detach())
-    return torch.stack(losses).sum()
+    return _ranks.mean(torch.stack(losses).sum())
 
 
 METHODS: dict[str, Method] = {
@@ -77,21 +84,22 @@ def learning_rate(step: int, settings: Settings) -> float:
 
 
 def train(name: str, run: Run, views: Views, save_every: int, workers: int) -> None:
-    settings = views.settings
+    settings, model = views.settings, _ranks.wrap(run.model)
     steps = range(len(run.losses), settings.steps)
     began = time.perf_counter() - run.seconds
-    bar = tqdm(views.loader(steps, workers), name, settings.steps, initial=steps.start, unit="step")
+    batches, quiet = views.loader(steps, workers), _ranks.rank() > 0
+    bar = tqdm(batches, name, settings.steps, initial=steps.start, unit="step", disable=quiet)
     for step, batch in enumerate(bar, steps.start):
         run.optimizer.param_groups[0]["lr"] = learning_rate(step, settings)
         run.optimizer.zero_grad()
-        loss = METHODS[name](run.model, batch, settings)
+        loss = METHODS[name](model, _ranks.share(batch, settings.micro_batch), settings)
         run.optimizer.step()
 
         run.losses.append(loss.item())
         run.seconds = time.perf_counter() - began
         bar.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
         if (step + 1) % save_every == 0 or step + 1 == settings.steps:
-            run.save()
+            _ranks.once(run.save)
 
 
 def start(path: Path, model: nn.Module, data: Data, settings: Settings, restart: bool) -> Run:
@@ -105,44 +113,62 @@ def start(path: Path, model: nn.Module, data: Data, settings: Settings, restart:
 
 
 def step_memory(method: Method, model: nn.Module, views: Tensor, settings: Settings) -> int:
-    """One step's peak, beyond the weights, their gradients and the waiting batch."""
-    model = copy.deepcopy(model)  # A step moves BatchNorm's running statistics.
+    """One step's peak on this rank, beyond the weights, their gradients and the waiting batch."""
+    model = _ranks.wrap(copy.deepcopy(model))  # A step moves BatchNorm's running statistics.
+    views = _ranks.share(views, settings.micro_batch)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     return peak_bytes(lambda: method(model, views, settings), next(model.parameters()).device)
 
 
-def main(argv: Sequence[str] | None = None) -> dict[str, Result]:
-    settings, args = parse(argv)
-    data = load(args.data, args.image_size)
-    count, channels, size, _ = data.train.pixels.shape
-    if count < settings.batch:
-        raise DataError(f"{data.name} has {count} training image(s): add more, or lower --batch.")
-    title = f"SimCLR on {data.name}: batch {settings.batch}, {settings.micro_batch} at a time"
-    print(f"{title} ({count:,} images, {settings.encoder} encoder, {args.device})")
-
-    if settings.encoder == "small" and settings.micro_batch * size**2 <= 2 * 32**2:
-        torch.set_num_threads(1)  # Each call is too little work to share between threads.
-    torch.manual_seed(settings.seed)
-    untrained = SimCLR(settings.encoder, settings.norm, channels, size).to(args.device)
-    out = args.out or Path("runs", f"simclr-{data.name}-{settings.encoder}-{settings.norm}")
-    out.mkdir(parents=True, exist_ok=True)
+def train_all(
+    untrained: SimCLR, data: Data, settings: Settings, args: argparse.Namespace
+) -> dict[str, tuple[Run, int]]:
+    """Each method's finished run, and the peak memory of one of its steps."""
     names = list(METHODS) if args.compare else ["gradcache"]
     if args.compare and settings.norm != "batch":
         names.remove("micro-norm")  # Without BatchNorm it would repeat the true batch's run.
     runs = {
-        name: start(out / f"{name}.pt", copy.deepcopy(untrained), data, settings, args.restart)
+        name: start(args.out / f"{name}.pt", copy.deepcopy(untrained), data, settings, args.restart)
         for name in names
     }
-
-    views = Views(data, settings)
-    # An accelerator may have room for no more than a micro-batch's views.
-    chunk = max(2 * settings.micro_batch, 2**17 // size**2 if args.device.type == "cpu" else 0)
-    results = {"untrained": Result(evaluate(untrained.encoder, data, chunk))}
+    views, finished = Views(data, settings), {}
     for name, run in runs.items():
         train(name, run, views, args.save_every, args.workers)
+        finished[name] = run, step_memory(METHODS[name], run.model, views[0], settings)
+    return finished
+
+
+def main(argv: Sequence[str] | None = None) -> dict[str, Result]:
+    settings, args = parse(argv)
+    device = _ranks.own_device(args.device)
+    with _ranks.joined(device):
+        data = _ranks.once(lambda: load(args.data, args.image_size))
+        count, channels, size, _ = data.train.pixels.shape
+        if count < settings.batch:
+            raise DataError(
+                f"{data.name} has {count} training image(s): add more, or lower --batch."
+            )
+        title = f"SimCLR on {data.name}: batch {settings.batch}, {settings.micro_batch} at a time"
+        where = device if _ranks.count() == 1 else f"{_ranks.count()} ranks on {device.type}"
+        print(f"{title} ({count:,} images, {settings.encoder} encoder, {where})")
+
+        if settings.encoder == "small" and settings.micro_batch * size**2 <= 2 * 32**2:
+            torch.set_num_threads(1)  # Each call is too little work to share between threads.
+        torch.manual_seed(settings.seed)
+        untrained = SimCLR(settings.encoder, settings.norm, channels, size).to(device)
+        default = Path("runs", f"simclr-{data.name}-{settings.encoder}-{settings.norm}")
+        out = args.out = args.out or default
+        _ranks.once(lambda: out.mkdir(parents=True, exist_ok=True))
+        finished = train_all(untrained, data, settings, args)
+    if _ranks.rank() > 0:
+        return {}
+
+    # An accelerator may have room for no more than a micro-batch's views.
+    chunk = max(2 * settings.micro_batch, 2**17 // size**2 if device.type == "cpu" else 0)
+    results = {"untrained": Result(evaluate(untrained.encoder, data, chunk))}
+    for name, (run, peak) in finished.items():
         scores = evaluate(run.model.get_submodule("encoder"), data, chunk)
-        peak = step_memory(METHODS[name], run.model, views[0], settings)
         results[name] = Result(scores, run.losses, run.seconds, peak)
 
     print(f"\n{table(results)}\n")
@@ -154,7 +180,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Result]:
 if __name__ == "__main__":
     try:
         main()
-    except (DataError, CheckpointError, gradcache.GradCacheError, OSError) as error:
+    except (DataError, CheckpointError, _ranks.LaunchError, GradCacheError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command, without --restart, resumes from the last checkpoint.")
