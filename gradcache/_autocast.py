@@ -1,7 +1,7 @@
 """Autocast's state."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -10,6 +10,14 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     """None if autocast is off."""
     is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_on else None
+
+
+@contextmanager
+def without_autocast(device_types: Iterable[str]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for device_type in device_types:
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
 
 
 @contextmanager

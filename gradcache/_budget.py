@@ -103,7 +103,11 @@ def parse_memory(memory: Any, device: torch.device | None, leaves: Iterable[Tens
     )
     if match and match[2] in _UNITS:
         return int(float(match[1]) * _UNITS[match[2]])
-    if isinstance(memory, (int, float)) and not isinstance(memory, bool) and (memory == 0 or memory >= 1):
+    if (
+        isinstance(memory, (int, float))
+        and not isinstance(memory, bool)
+        and (memory == 0 or memory >= 1)
+    ):
         return int(min(float(memory), 2**62))
     raise UsageError(
         f'`memory` must be a number of bytes, a size such as "6GiB", "auto" or None, '

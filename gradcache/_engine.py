@@ -67,9 +67,7 @@ def step(
     torch.Size([4, 8])
     """
     options = Options(forward, device, scaler, batch_norm, memory, offload, progress, check)
-    if _sizing.has_auto(model, batches):
-        return _sizing.step_with_retries(take_step, model, batches, loss_fn, options)
-    return take_step(Run(model, batches, loss_fn, options))
+    return _sizing.run_sized(take_step, model, batches, loss_fn, options)
 
 
 def take_step(run: Run) -> Tensor:
@@ -94,10 +92,12 @@ def encode(run: Run, tower: Tower) -> Replay:
     return partial(replay, run, tower)
 
 
-def backpropagate(run: Run, loss: Tensor, replays: list[Replay]) -> None:
+def backpropagate(
+    run: Run, loss: Tensor, replays: list[Replay], weight: Tensor | None = None
+) -> None:
     """Differentiate the loss with respect to the cache, then carry that through the model."""
     state, random = run.state, run.state.random.capture()
-    state.backward([loss], [None])
+    state.backward([loss], [weight])
     for tower in run.towers:
         for batch in reversed(tower.batches):
             if batch in run.budget:  # It still has its graph, and needs no replay.

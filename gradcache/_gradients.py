@@ -29,6 +29,19 @@ class Gradients:
             if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
                 self._hold_back(leaf)
 
+    def divert(self, leaves: Iterable[Tensor]) -> None:
+        """Let these start from no gradient and without hooks, until `collect`."""
+        for leaf in leaves:
+            self._before[leaf] = None if leaf.grad is None else (leaf.grad, leaf.grad)
+            self._hold_back(leaf)
+
+    def collect(self, leaves: list[Tensor]) -> list[Tensor | None]:
+        """Take what diverted leaves have gained, and leave them as they were."""
+        totals = [leaf.grad for leaf in leaves]
+        self._reattach_hooks()
+        self._put_back(leaves)
+        return totals
+
     def _hold_back(self, leaf: Tensor) -> None:
         for hooks in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks):
             if hooks:
@@ -73,9 +86,21 @@ class Gradients:
         with torch.no_grad():
             for leaf in leaves:
                 before = self._before[leaf]
-                leaf.grad = None if before is None else before[0].copy_(before[1])
+                if before is not None and before[0] is not before[1]:
+                    before[0].copy_(before[1])
+                leaf.grad = None if before is None else before[0]
 
     def _reattach_hooks(self) -> None:
         while self._hooks:
             hooks, saved = self._hooks.pop()
             hooks.update(saved)
+
+
+class Leaves(Gradients):
+    """Only lists the leaves, for a call that makes no backward pass."""
+
+    def watch(self, leaves: Iterable[Tensor]) -> None:
+        self._before.update((leaf, None) for leaf in leaves if leaf.requires_grad)
+
+    def restore(self) -> None:
+        """There is nothing to restore."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 # Functions of one tensor, which cannot bring in anything from the micro-batch.
 _UNARY = re.compile(
@@ -28,7 +29,10 @@ class Graph:
         self.nodes: list[Any] = []
         self.borrowed: list[Any] = []  # The older nodes that the new ones read directly.
         pending: list[tuple[Any, bool]] = []
+        self.has_reentrant_checkpoint = False
         for root in roots:
+            if isinstance(root, GradientEdge):
+                pending.append((root.node, True))
             if isinstance(root, Tensor) and root.requires_grad:
                 pending.append((root.grad_fn, True))
                 if root.is_leaf:
@@ -43,6 +47,7 @@ class Graph:
                 self.leaves.append(node.variable)
                 continue
             self.nodes.append(node)
+            self.has_reentrant_checkpoint |= type(node).__name__ == "CheckpointFunctionBackward"
             # Autocast shares its casts of the weights. They save nothing, so they do not matter.
             is_new = node._sequence_nr() >= since or node.name() == "ToCopyBackward0"
             if from_new and not is_new:

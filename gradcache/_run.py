@@ -81,6 +81,7 @@ class Run:
         self.loss_fn = loss_fn
         self.training = torch.is_grad_enabled()
         self.scaler = options.scaler if options.scaler and options.scaler.is_enabled() else None
+        self.allows_overflow = self.scaler is not None  # It is the scaler's to find.
         self.towers = make_towers(model, batches, options.forward, options.device)
         self.has_towers = isinstance(model, (tuple, list))
         for tower in self.towers:
@@ -103,6 +104,7 @@ class Run:
         """Everything in here takes effect on all ranks, or is undone on all."""
         state, ranks = self.state, self.ranks
         with ranks.aside(), state, closing(self):
+            ranks.begin_step()
             with ranks.together():
                 yield
                 if self.training and not self.is_rehearsal:
@@ -112,18 +114,17 @@ class Run:
                 state.roll_back()
             elif self.training:
                 if ranks.group or ranks.wrappers or ranks.sharded:
-                    ranks.reduce(self.replicated(), state.gradients)
+                    ranks.reduce(self.replicated(state.gradients.leaves), state.gradients)
                 state.gradients.deliver()
 
     def close(self) -> None:
         self.budget.clear()
         self.stash.close()
 
-    def replicated(self) -> list[Tensor]:
+    def replicated(self, leaves: list[Tensor]) -> list[Tensor]:
         """The trainable leaves that every rank has a copy of, in the same order: not its inputs."""
         inputs = [tensor for pair in self.proxies for tensor in pair]
         own = {x for x in _graph.Graph(inputs, since=0).leaves if not isinstance(x, nn.Parameter)}
-        leaves = self.state.gradients.leaves
         return [leaf for leaf in leaves if leaf not in own and not hasattr(leaf, "device_mesh")]
 
     @property
@@ -135,8 +136,7 @@ class Run:
         clock = _graph.clock()
         outputs = tuple(tower.join() for tower in self.towers)
         caches = [tower.latents for tower in self.towers]
-        # An overflow is the scaler's to find.
-        finite = self.training and self.scaler is None and not self.is_rehearsal
+        finite = self.training and not (self.allows_overflow or self.is_rehearsal)
         if self.ranks.group:  # Before the loss spreads one rank's NaN to all.
             check_latents(caches, [], finite)
             self.ranks.meet("the loss")

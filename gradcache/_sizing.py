@@ -32,15 +32,18 @@ class _Fit:
 _fits: WeakKeyDictionary[nn.Module, dict[Any, _Fit]] = WeakKeyDictionary()
 
 
-def has_auto(model: Models, batches: Any) -> bool:
+def _has_auto(model: Models, batches: Any) -> bool:
     if isinstance(model, (tuple, list)) and isinstance(batches, (tuple, list)):
         return any(isinstance(stream, AutoSplit) for stream in batches)
     return isinstance(batches, AutoSplit)
 
 
-def step_with_retries(
+def run_sized(
     take_step: TakeStep, model: Any, batches: Any, loss_fn: Callable[..., Tensor], options: Options
 ) -> Tensor:
+    """`take_step` on these arguments, as often as it takes to find sizes that fit."""
+    if not _has_auto(model, batches):
+        return take_step(Run(model, batches, loss_fn, options))
     ranks = Ranks(model, options.forward, loss_fn, options.batch_norm == "exact")
     with ranks.together():  # For errors in the search. An attempt's reach all ranks by themselves.
         return _retry(take_step, model, batches, loss_fn, options, ranks)

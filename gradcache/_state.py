@@ -1,16 +1,17 @@
 """Everything that a step changes: rewound for the replay, and rolled back after an error."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from types import TracebackType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
 from gradcache import _cudagraphs
-from gradcache._autocast import autocast_dtype
+from gradcache._autocast import autocast_dtype, without_autocast
 from gradcache._buffers import Buffers, Values
 from gradcache._gradients import Gradients
 from gradcache._graph import Graph, clock
@@ -32,10 +33,13 @@ class State:
         self.buffers = Buffers(self.modules)
         self.leaves = [leaf for leaf in leaves if not (is_lazy(leaf) or leaf.is_inference())]
         self._versions = [leaf._version for leaf in self.leaves]
-        self._modes = [getattr(module, "training", None) for module in self.modules]
-        kinds = {"cpu", *(device.type for device in devices)}
-        self._autocast = [kind for kind in kinds if autocast_dtype(kind)]
+        self._modes = self.modes()
+        self.device_types = {"cpu", *(device.type for device in devices)}
+        self._autocast = [kind for kind in self.device_types if autocast_dtype(kind)]
         self.frees_shared_graph = True
+        self.bypasses_accumulators = False
+        self.reached: set[Tensor] = set()  # The leaves of the graphs that were surveyed.
+        self.has_reentrant_checkpoint = False
         self._shares_graph = False
         self._rescued: set[Tensor] = set()
         self._backward_random: RandomState | None = None
@@ -55,9 +59,34 @@ class State:
         self.gradients.restore()
         self.buffers.restore()
         self.random.restore(self.random.start)
-        for module, mode in zip(self.modules, self._modes, strict=True):
+        self._set_modes(self._modes)
+
+    def restart(self) -> None:
+        """From here on, a rollback returns to this moment."""
+        self.gradients, self.buffers = Gradients(), Buffers(self.modules)
+        self.random.start, self._modes = self.random.capture(), self.modes()
+
+    def modes(self) -> list[bool | None]:
+        return [getattr(module, "training", None) for module in self.modules]
+
+    @contextmanager
+    def in_modes(self, modes: list[bool | None]) -> Iterator[None]:
+        before = self.modes()
+        self._set_modes(modes)
+        try:
+            yield
+        finally:
+            self._set_modes(before)
+
+    def _set_modes(self, modes: list[bool | None]) -> None:
+        for module, mode in zip(self.modules, modes, strict=True):
             if mode is not None and module.training != mode:
                 module.training = mode
+
+    def written(self) -> list[Tensor]:
+        """The parameters that something has written to since the call began."""
+        versions = zip(self.leaves, self._versions, strict=True)
+        return [leaf for leaf, version in versions if leaf._version != version]
 
     def mark(self, first: bool) -> Buffers:
         """The buffers as they are now. Before the first tower, the rollback's copy serves."""
@@ -74,6 +103,8 @@ class State:
         """Learn a graph's leaves, and whether part of it must survive its backward pass."""
         graph = Graph(roots, since)
         self.gradients.watch(graph.leaves)
+        self.reached.update(graph.leaves)
+        self.has_reentrant_checkpoint |= graph.has_reentrant_checkpoint
         self._shares_graph |= bool(graph.borrowed)
         return graph
 
@@ -84,13 +115,9 @@ class State:
         retain = self._shares_graph and not (last and self.frees_shared_graph)
         if self._backward_random is not None:
             self.random.restore(self._backward_random)
-        if self._autocast:
-            with ExitStack() as stack:
-                for kind in self._autocast:
-                    stack.enter_context(torch.autocast(kind, enabled=False))
-                torch.autograd.backward(roots, grads, retain_graph=retain, inputs=only)
-        else:
-            torch.autograd.backward(roots, grads, retain_graph=retain, inputs=only)
+        run = _add_without_accumulators if self.bypasses_accumulators else torch.autograd.backward
+        with without_autocast(self._autocast) if self._autocast else nullcontext():
+            run(roots, grads, retain_graph=retain, inputs=only)
         if self._backward_random is not None:
             self._backward_random = self.random.capture()
         if _cudagraphs.in_use():
@@ -110,10 +137,28 @@ class State:
         random, buffers = self.random.capture(), Buffers(self.modules)
         if random != before_backward:  # Gradient noise, say: it continues a stream of its own.
             self._backward_random = random
-        versions = zip(self.leaves, self._versions, strict=True)
-        written = Values(leaf for leaf, version in versions if leaf._version != version)
+        written = Values(self.written())
         yield
         self.random.restore(self._backward_random or random)
         self._backward_random = None
         buffers.restore()
         written.restore()
+
+
+def _add_without_accumulators(
+    roots: list[Any], grads: list[Any], retain_graph: bool, inputs: Any
+) -> None:
+    """`backward`, without running the nodes that add to `.grad`, or the hooks on them."""
+    if inputs is None:
+        leaves = list(dict.fromkeys(Graph(roots, since=0).leaves))
+    else:
+        leaves = [edge.node.variable for edge in inputs]
+    if not (roots and leaves):
+        return
+    edges: list[Any] = [get_gradient_edge(leaf) for leaf in leaves]
+    found = torch.autograd.grad(roots, edges, grads, retain_graph, allow_unused=True)
+    for leaf, grad in zip(leaves, found, strict=True):
+        if grad is not None and leaf.grad is None:
+            leaf.grad = grad.clone()  # It may be another leaf's too, or part of the cache.
+        elif grad is not None and leaf.grad is not None:
+            leaf.grad = leaf.grad + grad if leaf.grad.is_sparse else leaf.grad.add_(grad)

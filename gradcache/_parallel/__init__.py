@@ -86,6 +86,25 @@ class Ranks:
                 stack.enter_context(self.sharded.managed())
             yield
 
+    def begin_step(self) -> None:
+        for wrapper in self.wrappers if torch.is_grad_enabled() else ():
+            ddp.forget_static_graph(wrapper)
+
+    def as_output(self, loss: Tensor) -> Tensor:
+        """For a loss that is backpropagated later: DDP reduces then, as after its own forward."""
+        for wrapper in self.wrappers:
+            if wrapper is not self.enclosing:
+                loss = ddp.as_output(wrapper, loss)
+        return loss
+
+    def reduce_outside(self, leaves: list[Tensor]) -> None:
+        """The rest of what `as_output` leaves to the wrappers."""
+        outside = self._outside(leaves)
+        averaging.align(self.group, outside)
+        if self.sharded:
+            self.sharded.finish()
+        averaging.average(self.group, [leaf.grad for leaf in outside if leaf.grad is not None])
+
     def reduce(self, leaves: list[Tensor], gradients: Gradients) -> None:
         """Average the gradients, unless the user has switched that off in order to accumulate."""
         syncs = all(wrapper.require_backward_grad_sync for wrapper in self.wrappers)
@@ -99,10 +118,10 @@ class Ranks:
             ddp.reduce(wrapper)
         for leaf in unused:
             leaf.grad = None  # DDP leaves zeros, and weight decay would act on those.
-        outside = [leaf.grad for leaf in self.outside(leaves) if leaf.grad is not None]
+        outside = [leaf.grad for leaf in self._outside(leaves) if leaf.grad is not None]
         averaging.average(self.group, outside + gradients.set_aside())
 
-    def outside(self, leaves: list[Tensor]) -> list[Tensor]:
+    def _outside(self, leaves: list[Tensor]) -> list[Tensor]:
         """The leaves that no wrapper averages, such as the loss's."""
         inside = {leaf for wrapper in self.wrappers for leaf in wrapper.module.parameters()}
         return [leaf for leaf in leaves if leaf not in inside]

@@ -37,8 +37,6 @@ def bypassed(wrapper: DistributedDataParallel) -> Iterator[None]:
     """With this flag, DDP does nothing before or after its module's forward."""
     before, wrapper._use_python_reducer = wrapper._use_python_reducer, True
     _bypassed.append(wrapper)
-    if torch.is_grad_enabled():
-        forget_static_graph(wrapper)
     try:
         yield
     finally:

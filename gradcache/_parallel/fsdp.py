@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor, nn
 from torch import distributed as dist
-from torch import nn
 
 from gradcache._errors import InexactError
 
@@ -47,6 +47,13 @@ class Sharded:
     @property
     def syncs(self) -> bool:
         return all(group.reduce_grads for group in self._groups)
+
+    def owns(self, leaf: Tensor) -> bool:
+        """Whether this is a shard, or the whole parameter that stands in for it in a forward."""
+        parameters = (parameter for group in self._groups for parameter in group.fsdp_params)
+        return hasattr(leaf, "device_mesh") or any(
+            leaf is getattr(parameter, "_unsharded_param", None) for parameter in parameters
+        )
 
     def prepare(self) -> None:
         """Put the parameters in the form that the step will see."""

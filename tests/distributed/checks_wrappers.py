@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
-from gradcache import GradCacheError, gather, split, step, verify
+from gradcache import GradCacheError, cached_loss, gather, split, step, verify
 from gradcache.losses import CLIPLoss
 from tests.distributed.training import (
     TwoTowers,
@@ -39,6 +39,12 @@ WRAPPERS = [
 
 def inner(model):
     return getattr(model, "module", model)
+
+
+def all_used(*middle):
+    model = TwoTowers(*middle)
+    del model.unused
+    return model
 
 
 def check_each_wrapper(rank, world):
@@ -153,13 +159,50 @@ def check_plain_ddp_steps_may_come_in_between(rank, world):
         loss.backward()
         return loss.detach()
 
-    def make():
-        model = TwoTowers()
-        del model.unused
-        return model
+    for wrap in WRAPPERS:
+        train(rank, world, wrap, all_used, ours)
+
+
+def check_cached_loss(rank, world):
+    def ours(model, a, b):
+        loss = cached_loss(model, split((a, b), 2), CLIPLoss())
+        loss = 0.5 * loss + cached_loss(model, split((b, a), 3), CLIPLoss())
+        loss.backward()
+        return loss.detach()
+
+    def plain(twin, a, b):
+        return 0.5 * dense_clip(*twin(a, b)) + dense_clip(*twin(b, a))
 
     for wrap in WRAPPERS:
-        train(rank, world, wrap, make, ours)
+        train(rank, world, wrap, all_used, ours, plain)
+    train(rank, world, WRAPPERS[1], TwoTowers, ours, plain)
+    for wrap in WRAPPERS[:5]:
+        train(rank, world, wrap, partial(all_used, nn.BatchNorm1d(6)), ours, plain)
+
+
+def check_cached_loss_inside_the_wrappers_forward(rank, world):
+    def wrap(module):
+        scale = module.log_scale  # It stays outside.
+        towers = {"left": module.left, "right": module.right}
+        return DDP(
+            Apply(
+                lambda m, a, b: cached_loss(
+                    (m.left, m.right),
+                    (split(a, 2), split(b, 1)),
+                    lambda a, b: vicreg(gather(a), gather(b), scale.sum()),
+                ),
+                **towers,
+            )
+        )
+
+    def ours(model, a, b):
+        (loss := model(a, b)).backward()
+        return loss.detach()
+
+    def plain(twin, a, b):
+        return vicreg(*twin(a, b)[:2], twin.log_scale.sum())
+
+    train(rank, world, wrap, partial(TwoTowers, nn.BatchNorm1d(6)), ours, plain)
 
 
 def check_memory_and_automatic_sizes(rank, world):

@@ -1,0 +1,146 @@
+"""`cached_loss`: the same three phases, with the last two left to `backward()`.
+
+The replays hand their sums to autograd as the gradient of one node whose inputs are the parameters.
+So hooks, DDP's among them, see each parameter once, together with any other loss's part.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcache import _sizing
+from gradcache._autocast import autocast_dtype
+from gradcache._batchnorm import Replay
+from gradcache._engine import backpropagate, encode, take_step
+from gradcache._errors import InexactError, UsageError
+from gradcache._gradients import Leaves
+from gradcache._run import Models, Options, Run
+
+
+def cached_loss(
+    model: Models, batches: Iterable[Any], loss_fn: Callable[..., Tensor], **options: Any
+) -> Tensor:
+    """The whole batch's loss, which replays the micro-batches when it is backpropagated.
+
+    For loops that you do not own. It takes `step`'s arguments, and can be scaled, added to other
+    losses and backpropagated once. It is never scaled itself: a `scaler` only lets overflow pass,
+    as float16 autocast does.
+
+    >>> from gradcache import split
+    >>> model = torch.nn.Linear(4, 3)
+    >>> loss = cached_loss(model, split(torch.randn(8, 4), 2), lambda z: (z @ z.T).mean())
+    >>> (0.5 * loss).backward()
+    >>> model.weight.grad.shape
+    torch.Size([3, 4])
+    """
+    return _sizing.run_sized(_defer, model, batches, loss_fn, Options(**options))
+
+
+def _defer(run: Run) -> Tensor:
+    if run.is_rehearsal or not run.training:
+        return take_step(run)
+    pending = _Pending(run)
+    loss = _Deferred.apply(torch.empty(0, requires_grad=True), pending, *pending.inputs)
+    return run.ranks.as_output(loss)
+
+
+class _Deferred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, pending: "_Pending", *inputs: Tensor) -> Tensor:
+        ctx.pending = pending
+        return pending.loss.detach().clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UsageError(
+                "A cached loss cannot be backpropagated with create_graph=True: the replays free "
+                "their graphs. Take the inner gradient inside the model or inside `loss_fn`."
+            )
+        pending, ctx.pending = ctx.pending, None
+        if pending is None:
+            raise UsageError(
+                "This cached loss was backpropagated before, and has freed its cache. Add up all "
+                "terms and call backward() once, or call `cached_loss` again."
+            )
+        return None, None, *pending.backward(grads[0])
+
+
+class _Pending:
+    """A step between its loss and its replay. Dropping it frees everything."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, state, ranks = run, run.state, run.ranks
+        weakref.finalize(self, run.stash.close)
+        self._autocast = {kind: autocast_dtype(kind) for kind in state.device_types}
+        run.allows_overflow |= torch.float16 in self._autocast.values()
+        state.gradients = seen = Leaves()  # No gradient is touched before the backward pass.
+        state.frees_shared_graph = False  # Another loss may need it.
+        # An armed DDP would take each replay's share for the whole gradient.
+        state.bypasses_accumulators = bool(ranks.wrappers)
+        with ranks.aside(), state, ranks.together():
+            self._replays: list[Replay] = [encode(run, tower) for tower in run.towers]
+            self.loss = run.evaluate_loss()
+            self._refuse_inexact()
+            ranks.meet("the end of the cached loss")
+        self._modes = state.modes()
+        self._versions = {leaf: leaf._version for leaf in state.reached - set(state.written())}
+        proxies = {proxy for _, proxy in run.proxies}
+        self._sharded = [leaf for leaf in seen.leaves if ranks.sharded and ranks.sharded.owns(leaf)]
+        others = {*proxies, *self._sharded}
+        self._leaves = [leaf for leaf in seen.leaves if leaf not in others and leaf.numel()]
+        self.inputs = [*self._leaves, *(tensor for tensor, _ in run.proxies)]
+
+    def _refuse_inexact(self) -> None:
+        ranks = self._run.ranks
+        if ranks.wrappers and self._run.state.has_reentrant_checkpoint:
+            raise InexactError(
+                "Under DDP, `cached_loss` cannot replay reentrant activation checkpointing. Pass "
+                "use_reentrant=False to the checkpoints, or use `step`."
+            )
+        if ranks.sharded and ranks.sharded.is_gathered:
+            raise InexactError(
+                "Under FSDP, `cached_loss` cannot make BatchNorm exact. Use `step` or DDP, or "
+                'accept batch_norm="micro".'
+            )
+
+    def backward(self, grad: Tensor) -> list[Tensor | None]:
+        run, state, ranks = self._run, self._run.state, self._run.ranks
+        state.restart()
+        with ExitStack() as stack:
+            for context in (
+                torch.enable_grad(),
+                ranks.aside(),
+                closing(run),
+                state.in_modes(self._modes),
+            ):
+                stack.enter_context(context)
+            for kind, dtype in self._autocast.items():
+                if torch.amp.is_autocast_available(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+            state.gradients.divert(self._leaves)
+            stack.enter_context(state)
+            with ranks.together():
+                self._refuse_changed_weights()
+                ranks.meet("the backward pass")
+                if ranks.sharded:
+                    state.gradients.watch(self._sharded)
+                    ranks.sharded.expose_roots()
+                backpropagate(run, self.loss, self._replays, grad)
+                ranks.meet("the end of the step")
+            ranks.reduce_outside(run.replicated(self._leaves))
+            totals = state.gradients.collect(self._leaves)
+        return [*totals, *(proxy.grad for _, proxy in run.proxies)]
+
+    def _refuse_changed_weights(self) -> None:
+        for leaf, version in self._versions.items():
+            if leaf._version != version:
+                raise InexactError(
+                    f"A weight of shape {tuple(leaf.shape)} was changed between `cached_loss` and "
+                    "backward(), so the replay would differentiate another function. Call "
+                    "backward() before the optimizer's step."
+                )

@@ -1,0 +1,22 @@
+"""Names the extra to install when an integration's library is missing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradcache._errors import GradCacheError
+
+
+class MissingExtraError(GradCacheError, ImportError):
+    """An integration was imported without the library that it adapts."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps an integration's imports."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"gradcache.integrations.{extra} needs the package {error.name!r}. Install the "
+            f'`{extra}` extra: pip install "/path/to/gradcache[{extra}]".'
+        ) from error
