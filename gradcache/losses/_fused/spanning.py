@@ -15,8 +15,9 @@ from gradcache.losses._fused import routes, sigmoid
 from gradcache.losses._fused.block import Block, Sides
 from gradcache.losses._fused.ring import Parcel, Reply, Ring
 
+_Key = tuple[int, int]  # Names a piece: the owner of its candidates, and a number.
 # Gets a piece of the matrix, the anchors in it, and the parcel and answer of its candidates.
-_Work = Callable[[int, Block, slice, Parcel, Tensor | None], None]
+_Work = Callable[[_Key, Block, slice, Parcel, Tensor | None], None]
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,16 @@ class Spanning:
     """A route for one block. It runs the usual routes on each rank's candidates in turn."""
 
     ring: Ring
-    _routes: dict[int, routes.Route] = field(default_factory=dict)
+    _routes: dict[_Key, routes.Route] = field(default_factory=dict)
 
     def logsumexps(self, block: Block) -> Sides:
         of_rows = block.a.new_full([len(block.a)], -math.inf)
         of_columns = block.a.new_full([len(block.candidates)], -math.inf)
 
-        def work(owner: int, piece: Block, rows: slice, _: Parcel, answer: Tensor | None) -> None:
-            self._routes[owner] = routes.choose(piece)
+        def work(key: _Key, piece: Block, rows: slice, _: Parcel, answer: Tensor | None) -> None:
+            self._routes[key] = routes.choose(piece)
             for total, part in zip(
-                (of_rows[rows], answer), self._routes[owner].logsumexps(piece), strict=True
+                (of_rows[rows], answer), self._routes[key].logsumexps(piece), strict=True
             ):
                 if total is not None and part is not None:
                     torch.logaddexp(total, part, out=total)
@@ -50,9 +51,9 @@ class Spanning:
         side = 0 if block.b is None else 1
         statistics = {"lse": lse[side], "weights": weights[side]}
 
-        def work(owner: int, piece: Block, rows: slice, of: Parcel, answer: Tensor | None) -> None:
+        def work(key: _Key, piece: Block, rows: slice, of: Parcel, answer: Tensor | None) -> None:
             of = of if piece.columns else {}
-            sums = self._routes[owner].weighted_sums(
+            sums = self._routes[key].weighted_sums(
                 piece, (lse[0][rows], of.get("lse")), (weights[0][rows], of.get("weights"))
             )
             for_a[rows] += sums[0]
@@ -70,7 +71,7 @@ class Spanning:
         total, slope = a.new_zeros(()), a.new_zeros(())
         for_a, for_b = (x.new_zeros(x.shape if gradients else 0) for x in (a, b))
 
-        def work(owner: int, piece: Block, rows: slice, _: Parcel, answer: Tensor | None) -> None:
+        def work(key: _Key, piece: Block, rows: slice, _: Parcel, answer: Tensor | None) -> None:
             sums = sigmoid.softplus_sum(piece, bias, gradients)
             for whole, part in zip((total, for_a, answer, slope), sums, strict=False):
                 if whole is not None:
@@ -104,24 +105,33 @@ class Spanning:
             parcel["ids"] = block.ids[1]
 
         def visit(owner: int, visitor: Parcel, answer: Tensor | None) -> None:
-            rows = columns = slice(None)
-            if mirrored and 2 * abs(rank - owner) == size:  # Each holds the other's: half for each.
-                half = self.ring.counts[min(rank, owner)] // 2
-                rows, columns = (
-                    (slice(half), columns) if rank < owner else (rows, slice(half, None))
-                )
-            visitor = {name: x[columns] for name, x in visitor.items()}
-            piece = block
-            if owner != rank:
-                piece = replace(
-                    block,
-                    a=block.a[rows],
-                    b=visitor["b"],
-                    period=0,
-                    ids=None if block.ids is None else (block.ids[0][rows], visitor["ids"]),
-                    columns=block.columns or mirrored,
-                )
-            if len(piece.a) and len(piece.candidates):
-                work(owner, piece, rows, visitor, None if answer is None else answer[columns])
+            for number, (rows, columns) in enumerate(self._pieces(owner, mirrored)):
+                part = {name: x[columns] for name, x in visitor.items()}
+                piece = block
+                if owner != rank:
+                    piece = replace(
+                        block,
+                        a=block.a[rows],
+                        b=part["b"],
+                        period=0,
+                        ids=None if block.ids is None else (block.ids[0][rows], part["ids"]),
+                        columns=block.columns or mirrored,
+                    )
+                if len(piece.a) and len(piece.candidates):
+                    its_answer = None if answer is None else answer[columns]
+                    work((owner, number), piece, rows, part, its_answer)
 
         self.ring.circulate(parcel, visit, reply, size // 2 if mirrored else None)
+
+    def _pieces(self, owner: int, mirrored: bool) -> list[tuple[slice, slice]]:
+        """Which of its rows this rank scores against which of `owner`'s."""
+        rank, counts, everything = self.ring.group.rank, self.ring.counts, slice(None)
+        if owner == rank or not mirrored:
+            return [(everything, everything)]
+        top, bottom = slice(counts[rank] // 2), slice(counts[rank] // 2, None)
+        if 2 * abs(rank - owner) != len(counts):  # In halves, to need no more memory than below.
+            return [(top, everything), (bottom, everything)]
+        # Opposite ranks hold each other's rows, so each takes half of the pairs.
+        return [
+            (top, everything) if rank < owner else (everything, slice(counts[owner] // 2, None))
+        ]
