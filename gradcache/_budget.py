@@ -31,14 +31,20 @@ class Budget:
         self._resident = {_address(t) for t in resident} if limit is not None else set()
         self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._sizes: dict[Hashable, int] = {}
-        self._held = self._clock = self._allocated = 0
+        self._held = self._clock = self._allocated = self._elements = 0
+        self._density = 0.0
 
-    def make_room(self, kind: Hashable = None) -> None:
-        """Drop graphs until the next will fit. Graphs of one `kind` have one size."""
+    def make_room(self, kind: Hashable = None, elements: int = 0) -> None:
+        """Drop graphs until the next will fit. Graphs of one `kind` have one size.
+
+        A new kind is taken to be like the last, in proportion to its input's `elements`.
+        """
         if self.limit is None:
             self._kept.clear()
             return
-        self._drop(self.limit - self._sizes.get(kind, self.largest), spare=0)
+        guess = int(self._density * elements) or self.largest
+        self._drop(self.limit - self._sizes.get(kind, guess), spare=0)
+        self._elements = elements
         self._clock, self._allocated = clock(), _allocated()
 
     def keep(self, key: Hashable, payload: Any, roots: list[Any], kind: Hashable) -> None:
@@ -53,6 +59,7 @@ class Budget:
                 )
             size = self._sizes[kind] = self._sizes[exact_kind]
             self.largest = max(self.largest, size)
+            self._density = size / self._elements if self._elements else 0.0
         self._kept[key] = payload, size
         self._held += size
         self._drop(self.limit or 0, spare=1)

@@ -19,6 +19,12 @@ class Values:
             (tensor, tensor.detach().clone()) for tensor in tensors if _writable(tensor)
         ]
 
+    def are_unchanged(self) -> bool:
+        return all(
+            tensor.shape == copy.shape and torch.equal(_comparable(tensor), _comparable(copy))
+            for tensor, copy in self._copies
+        )
+
     def restore(self) -> None:
         # Through `.data`, so that graphs which saved these tensors stay valid.
         for tensor, copy in self._copies:
@@ -40,6 +46,13 @@ class Buffers:
             for _, buffers, _ in self._owners
             for buffer in buffers.values()
             if buffer is not None
+        )
+
+    def are_unchanged(self) -> bool:
+        return self._values.are_unchanged() and all(
+            buffers.get(name) is buffer
+            for module, buffers, _ in self._owners
+            for name, buffer in module._buffers.items()
         )
 
     def restore(self) -> None:
@@ -65,6 +78,10 @@ def _rebind(module: nn.Module, buffers: dict[str, Any], attributes: dict[str, An
             vars(module).update(attributes)
     module._buffers.clear()
     module._buffers.update(buffers)
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_dense().nan_to_num()
 
 
 def _writable(tensor: Tensor) -> bool:

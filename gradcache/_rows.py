@@ -37,7 +37,8 @@ def count(batch: Any) -> int:
 def cut(batch: Any, rows: int, sizes: Sequence[int], order: list[int] | None = None) -> list[Any]:
     """Consecutive pieces of the given sizes, of the rows in the given order."""
     if _is_sample_list(batch):
-        return [Samples(piece) for piece in _slices(batch, sizes)]
+        samples = batch if order is None else [batch[row] for row in order]
+        return [Samples(piece) for piece in _slices(samples, sizes)]
     return _cut(batch, "batch", rows, sizes, order)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradcache import _cudagraphs, _graph
+from gradcache import _cudagraphs, _cudnn, _graph
 from gradcache._arguments import make_towers
 from gradcache._budget import Budget, parse_memory
 from gradcache._calling import call_loss
@@ -117,6 +117,11 @@ class Run:
                     ranks.reduce(self.replicated(state.gradients.leaves), state.gradients)
                 state.gradients.deliver()
 
+    def survey(self, tower: Tower, batch: MicroBatch, outputs: list[Any]) -> _graph.Graph:
+        graph = self.state.survey(outputs, batch.clock)
+        _cudnn.note_convolutions(tower, graph.nodes)
+        return graph
+
     def close(self) -> None:
         self.budget.clear()
         self.stash.close()
@@ -158,13 +163,13 @@ class Run:
     def arrivals(self, tower: Tower, skip: int) -> Iterator[MicroBatch]:
         """The micro-batches for the first pass. Each makes room before it goes to the device."""
         for batch in islice(tower.read(self.stash if self.training else None), skip, None):
-            self.budget.make_room((tower, batch.shapes))
+            self.budget.make_room((tower, batch.shapes), batch.elements)
             yield batch
 
     def first_pass(self, tower: Tower, batch: MicroBatch, inputs: list[Any]) -> None:
         """Call the model, cache its output, and keep its graph for as long as there is room."""
         kind = tower, batch.shapes
-        self.budget.make_room(kind)
+        self.budget.make_room(kind, batch.elements)
         if self.budget.is_empty:
             _cudagraphs.begin_call()
         self.state.record(batch, inputs)
@@ -176,7 +181,7 @@ class Run:
                 batch.inputs = []  # Nothing will be replayed.
             return
         if tower.is_novel(batch):
-            graph = self.state.survey(outputs, batch.clock)
+            graph = self.survey(tower, batch, outputs)
             if self.options.batch_norm == "exact" and batch.index > 0:
                 refuse_unseen_batch_norm(graph, batch.clock)
         if not self.ranks.in_lockstep:

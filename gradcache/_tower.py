@@ -36,6 +36,10 @@ class MicroBatch:
     clock: int = 0  # The number of its first autograd node.
     is_done: bool = False  # Whether it was backpropagated without a replay.
 
+    @property
+    def elements(self) -> int:
+        return sum(map(torch.Size.numel, self.shapes))
+
     def leaves(self) -> list[Any]:
         loaded = {leaf: leaf.load() for leaf in self.inputs if type(leaf) is Stored}
         return [loaded[leaf] if type(leaf) is Stored else leaf for leaf in self.inputs]

@@ -1,7 +1,8 @@
 """Micro-batches wait where the user left them, and go to the device one at a time."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -15,31 +16,68 @@ class Waiting(Protocol):
 
 
 W = TypeVar("W", bound=Waiting)
+Clone = Callable[[Tensor], Tensor]
+
+
+class _Copies:
+    """Clones large host tensors into memory that earlier clones have let go of.
+
+    Freed, that memory would go back to the system and be faulted in again for every micro-batch,
+    which costs several times as much as the copy.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: deque[Tensor] = deque(maxlen=4)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if not _is_plain_host_tensor(tensor) or tensor.nbytes < 2**20 or tensor.is_conj():
+            return tensor.clone()
+        block = next(
+            (b for b in self._blocks if _layout(b) == _layout(tensor) and _is_idle(b)), None
+        )
+        if block is not None:
+            return block.copy_(tensor).data  # With a version counter of its own.
+        self._blocks = deque((b for b in self._blocks if not _is_idle(b)), maxlen=4)
+        self._blocks.append(tensor.clone())
+        return self._blocks[-1].data
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_idle(block: Tensor) -> bool:
+    """Whether only this tensor, and the handle made here, refer to its storage."""
+    storage = block.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def feed(batches: Iterable[W], device: torch.device | None) -> Iterator[tuple[W, list[Any]]]:
     """Each micro-batch with its leaves on the device. The caller empties the list after use."""
     if device is not None and has_copy_stream(device):
         return _feed_ahead(batches, device)
-    return ((batch, load(batch.leaves(), device, batch.protect)) for batch in batches)
+    copies = _Copies()
+    return ((batch, load(batch.leaves(), device, batch.protect, copies)) for batch in batches)
 
 
 def has_copy_stream(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def load(leaves: list[Any], device: torch.device | None, protect: bool) -> list[Any]:
+def load(
+    leaves: list[Any], device: torch.device | None, protect: bool, clone: Clone = Tensor.clone
+) -> list[Any]:
     loaded: dict[int, Any] = {}  # A tensor that appears twice stays one tensor.
     for leaf in leaves:
         if id(leaf) not in loaded:
-            loaded[id(leaf)] = _load(leaf, device, protect)
+            loaded[id(leaf)] = _load(leaf, device, clone if protect else None)
     return [loaded[id(leaf)] for leaf in leaves]
 
 
-def _load(leaf: Any, device: torch.device | None, protect: bool) -> Any:
+def _load(leaf: Any, device: torch.device | None, clone: Clone | None) -> Any:
     if isinstance(leaf, Tensor):
         if device is None or leaf.device == device:
-            return leaf.clone() if protect else leaf
+            return clone(leaf) if clone else leaf
         # Towards the host a copy must block, or its target would be read before it is written.
         return leaf.to(device, non_blocking=device.type == "cuda")
     if hasattr(leaf, "__array_interface__"):  # NumPy arrays and images keep no count of writes.

@@ -1,8 +1,12 @@
 """Models whose gradient would be wrong, and that are refused."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import nn
 
 from gradcache._errors import InexactError
@@ -12,7 +16,27 @@ from gradcache._tower import Tower
 _SHARDING = {"FullyShardedDataParallel": "FSDP1", "DeepSpeedEngine": "DeepSpeed"}
 
 
+_opacus_allowed = ContextVar("opacus_allowed", default=False)
+
+
+@contextmanager
+def allowing_opacus() -> Iterator[None]:
+    """For the one caller that clips and noises the gradient itself."""
+    token = _opacus_allowed.set(True)
+    try:
+        yield
+    finally:
+        _opacus_allowed.reset(token)
+
+
 def refuse_unsupported(tower: Tower) -> None:
+    is_private = any(hasattr(leaf, "grad_sample") for leaf in tower.reach.leaves)
+    if is_private and torch.is_grad_enabled() and not _opacus_allowed.get():
+        raise InexactError(
+            "This model is wrapped by Opacus. Clipping each sample's replayed gradient does not "
+            "give the reported epsilon, because one record changes every other record's term. Use "
+            "`group_step` or `per_example_step` from gradcache.integrations.opacus."
+        )
     for module in tower.reach.modules:
         if name := _foreign_wrapper(type(module)) or _partitioner(module):  # type: ignore[arg-type]
             raise InexactError(

@@ -426,3 +426,16 @@ def test_a_shared_tensor_that_only_late_micro_batches_use():
         lambda twin: coupled(torch.cat([encode(twin, i, twin.prompt.exp()) for i in range(6)])),
         forward=lambda model, index: encode(model, index, prompt),
     )
+
+
+@pytest.mark.parametrize("memory", [None, "1GiB"])
+def test_a_large_input_that_the_model_keeps_is_not_overwritten(memory):
+    kept, x = [], data(8, 2**16, 4)
+
+    def forward(model, x):
+        if len(kept) < 2:
+            kept.append(x.numpy())
+        return model(x.mul_(2)[:, 0])
+
+    assert_full_batch(mlp(), x, forward=forward, memory=memory)
+    assert np.array_equal(np.concatenate(kept), 2 * x[:4].numpy())

@@ -137,9 +137,7 @@ class Sweeps:
             outputs, structure = tower.call(batch, inputs, Intercept(self.sites, batch, handler))
             tower.latents.add(outputs, structure)
             if run.training and tower.is_novel(batch):
-                self._is_reentrant |= run.state.survey(
-                    outputs, batch.clock
-                ).has_reentrant_checkpoint
+                self._is_reentrant |= run.survey(tower, batch, outputs).has_reentrant_checkpoint
             counts = list(map(torch.maximum, counts, counters))
             del outputs
         for counter, count in zip(counters, counts, strict=True):

@@ -53,7 +53,7 @@ def _record_once(
     run.state.random.restore(batch.random)
     if recorder.reason:
         raise Untraceable(recorder.reason)
-    for node in run.state.survey(outputs, batch.clock).nodes if run.training else ():
+    for node in run.survey(tower, batch, outputs).nodes if run.training else ():
         is_custom = isinstance(node, BackwardCFunction) or "CppNode" in node.name()
         if is_custom and node._sequence_nr() >= batch.clock:
             raise Untraceable(f"it uses a custom autograd function ({node.name()})")

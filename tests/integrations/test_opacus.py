@@ -1,0 +1,198 @@
+import copy
+import random
+
+import pytest
+import torch
+from opacus import PrivacyEngine
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from examples._measure import peak_bytes
+from gradcache import GradCacheError, split, step
+from gradcache.integrations.opacus import group_step, per_example_step
+from gradcache.losses import CLIPLoss, NTXentLoss
+from tests.losses.dense import cosines, symmetric_entropy
+from tests.reference import Apply, assert_close, data, mlp, seed
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Secure RNG", "ignore:Full backward hook", "ignore:Optimal order"
+)
+BOUND = 0.5
+
+
+def private(module, noise=0.0, tensors=None, batch=10, lr=0.1, **options):
+    engine = PrivacyEngine(accountant="rdp")
+    model, optimizer, loader = engine.make_private(
+        module=module,
+        optimizer=torch.optim.SGD(module.parameters(), lr),
+        data_loader=DataLoader(TensorDataset(*tensors or [data(100, 4)]), batch),
+        noise_multiplier=noise,
+        max_grad_norm=BOUND,
+        **options,
+    )
+    return model, optimizer, loader, engine
+
+
+def labelled(model, batch):
+    return model(batch[0]), batch[1]
+
+
+def views(model, batch):
+    return model(batch[0]), model(batch[1])
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("noise", [0.0, 1.3])
+@pytest.mark.parametrize("size", [1, 3])
+def test_per_example_equals_opacuss_own_large_step(reduction, noise, size):
+    module, criterion = mlp(nn.LayerNorm(6)), nn.CrossEntropyLoss(reduction=reduction)
+    ours, theirs = (
+        private(
+            m, noise, loss_reduction=reduction, noise_generator=torch.Generator().manual_seed(1)
+        )
+        for m in (copy.deepcopy(module), module)
+    )
+    for rows in (10, 0, 1, 13):
+        x, y = data(rows, 4), torch.randint(3, (rows,))
+        loss = per_example_step(
+            ours[0], (x, y), criterion, ours[1], micro_batch=size, forward=labelled
+        )
+        theirs[1].zero_grad()
+        expected = criterion(theirs[0](x), y)
+        expected.backward()
+        theirs[1].step()
+        assert_close(flat(ours[0].parameters()), flat(theirs[0].parameters()), 1e-9)
+        assert_close(loss.double(), expected.detach().nan_to_num(), 1e-9)
+    assert ours[3].accountant.history == theirs[3].accountant.history == [(noise, 0.1, 4)]
+    assert not noise or ours[3].get_epsilon(1e-5) == theirs[3].get_epsilon(1e-5)
+
+
+def test_per_example_memory_is_flat():
+    def peak(count):
+        model, optimizer, *_ = private(nn.Linear(128, 128))
+        batch = torch.randn(4 * count, 128), torch.randint(128, (4 * count,))
+        return peak_bytes(
+            lambda: per_example_step(
+                model, batch, F.cross_entropy, optimizer, micro_batch=4, forward=labelled
+            )
+        )
+
+    assert peak(100) == peak(10) < 10 * 128 * 128 * 4
+
+
+@pytest.mark.parametrize("size", [1, 3, 8])
+@pytest.mark.parametrize(
+    "loss",
+    [NTXentLoss(), lambda a, b: (a.mean(0) - b.mean(0)).square().sum(), lambda a, b: (a * b).sum()],
+)
+def test_a_coupled_loss_is_refused_and_nothing_is_spent(loss, size):
+    model, optimizer, _, engine = private(mlp(), 1.0)
+    before, batch = flat(model.parameters()), (data(8, 4), data(8, 4))
+    with pytest.raises(GradCacheError, match="group_step"):
+        per_example_step(model, batch, loss, optimizer, micro_batch=size, forward=views)
+    assert torch.equal(flat(model.parameters()), before) and engine.accountant.history == []
+    per_example_step(model, batch, F.mse_loss, optimizer, micro_batch=size, forward=views)
+    assert len(engine.accountant.history) == 1
+
+
+def test_plain_step_refuses_a_private_model():
+    module = mlp()
+    model, *_ = private(module)
+    for either in (model, module):
+        with pytest.raises(GradCacheError, match=r"gradcache\.integrations\.opacus"):
+            step(either, split(data(4, 4), 2), torch.sum)
+
+
+def clipped_sum(module, batch, assignment, groups):
+    model, optimizer, *_ = private(copy.deepcopy(module), lr=0)
+    options = {"groups": groups, "micro_batch": 2, "assignment": assignment, "forward": views}
+    group_step(model, batch, CLIPLoss(), optimizer, **options)
+    return groups * flat(p.grad for p in model.parameters())
+
+
+def test_the_group_step_is_the_mean_of_the_groups_clipped_gradients():
+    module, (a, b), assignment = (
+        mlp(),
+        data(2, 12, 4),
+        torch.tensor([0, 3, 0, 3, 3, 1, 0, 0, 3, 3, 4, 4]),
+    )
+    expected = 0
+    for group in assignment.unique():
+        rows = assignment == group
+        loss = symmetric_entropy(cosines(module(a[rows]), module(b[rows])) / 0.07)
+        grad = flat(torch.autograd.grad(loss, list(module.parameters())))
+        expected = expected + grad * min(1, BOUND / (grad.norm() + 1e-6))
+    assert_close(clipped_sum(module, (a, b), assignment, 6), expected, 1e-9)
+
+
+@pytest.mark.parametrize("case", range(8))
+def test_one_record_moves_the_clipped_sum_by_at_most_twice_the_bound(case):
+    seed(case)
+    rows, groups = random.randint(1, 12), random.randint(1, 4)
+    module, batch = mlp(), data(2, rows, 4) * 10 ** random.uniform(-2, 2)
+    assignment = torch.randint(groups, (rows,))
+    whole = clipped_sum(module, tuple(batch), assignment, groups)
+    for row in range(rows):
+        rest = torch.arange(rows) != row
+        without = clipped_sum(module, tuple(batch[:, rest]), assignment[rest], groups)
+        assert (whole - without).norm() <= 2 * BOUND
+
+
+def test_an_empty_batch_gets_noise_of_the_stated_deviation_and_is_counted():
+    model, optimizer, _, engine = private(nn.Linear(300, 300), noise=1.5)
+    group_step(model, (torch.zeros(0, 300),) * 2, CLIPLoss(), optimizer, groups=4, micro_batch=2)
+    deviation = flat(p.grad for p in model.parameters()).std()
+    assert deviation == pytest.approx(1.5 * 2 * BOUND / 4, rel=0.01)
+    assert engine.accountant.history == [(1.5, 0.1, 1)] and optimizer.max_grad_norm == BOUND
+
+
+def test_what_would_learn_without_noise_is_refused():
+    model, optimizer, *_ = private(mlp())
+    queue = Apply(
+        lambda m, a, b: CLIPLoss()(a, b) + m.last.copy_(a.detach().sum()), {"last": data(())}
+    )
+    for loss, message in ((CLIPLoss(learnable=True), "no noise"), (queue, "updates a buffer")):
+        with pytest.raises(GradCacheError, match=message):
+            group_step(
+                model, tuple(data(2, 6, 4)), loss, optimizer, groups=2, micro_batch=2, forward=views
+            )
+    with pytest.raises(GradCacheError, match="make_private"):
+        group_step(mlp(), data(6, 4), torch.sum, optimizer, groups=2, micro_batch=2)
+    with pytest.raises(GradCacheError, match="from 0 to 1"):
+        group_step(
+            model,
+            data(3, 4),
+            torch.sum,
+            optimizer,
+            groups=2,
+            micro_batch=2,
+            assignment=torch.arange(3),
+        )
+
+
+def test_a_short_private_run_learns_on_digits():
+    """Match the top half of a digit with its bottom half."""
+    images = torch.tensor(load_digits().data, dtype=torch.float32) / 16 - 0.3
+    top, bottom = F.pad(images[:, :32], (0, 32)), F.pad(images[:, 32:], (32, 0))
+    module, loss = nn.Linear(64, 8), CLIPLoss(0.3)
+    model, optimizer, loader, engine = private(
+        module, 1.0, (top[:1500], bottom[:1500]), batch=250, lr=1.0
+    )
+
+    def accuracy():
+        scores = cosines(module(top[1500:]), module(bottom[1500:])).detach()
+        return (scores.diagonal()[:, None] > scores).float().mean()
+
+    before = accuracy()
+    for _ in range(6):
+        for batch in loader:
+            group_step(model, batch, loss, optimizer, groups=32, micro_batch=8, forward=views)
+    epsilon = engine.get_epsilon(1e-4)
+    print(f"own half ranked above another: {before:.1%} -> {accuracy():.1%}, epsilon {epsilon:.1f}")
+    assert accuracy() > before + 0.15 and epsilon < 8
