@@ -4,7 +4,7 @@
 the others waiting; a static graph asserts; and the last replay may miss parameters.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,6 +52,13 @@ def as_output(wrapper: DistributedDataParallel, output: Tensor) -> Tensor:
         return wrapper._post_forward(output)
     finally:
         wrapper._use_python_reducer = before
+
+
+def as_forward(wrapper: DistributedDataParallel, call: Callable[[], Tensor]) -> Tensor:
+    """Treat `call`, which uses the wrapped module or its parts directly, as a forward."""
+    with wrapper._inside_ddp_forward():
+        output = call()
+    return as_output(wrapper, output)
 
 
 def reduce(wrapper: DistributedDataParallel) -> None:

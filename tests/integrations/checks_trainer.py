@@ -1,0 +1,147 @@
+"""Under the real Hugging Face Trainer and Accelerate. Each check runs on one process and on two."""
+
+import contextlib
+import tempfile
+from unittest import mock
+
+import accelerate
+import numpy as np
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from torch import distributed as dist
+from torch.utils.data import DataLoader, SequentialSampler, default_collate
+from transformers import TrainingArguments
+
+import gradcache
+from gradcache.integrations.transformers import CachedTrainer
+from tests.integrations import trainer_task as t
+
+
+@contextlib.contextmanager
+def fresh(rank=0, world=1):
+    """A directory that the ranks share. Accelerate's state is global, so it is reset."""
+    with t.launched(rank, world), tempfile.TemporaryDirectory() as own:
+        shared = [own]
+        if world > 1:
+            dist.broadcast_object_list(shared)
+        try:
+            AcceleratorState._reset_state(reset_partial_state=True)
+            yield shared[0]
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+            GradientState._reset_state()
+        if world > 1:
+            dist.barrier()
+
+
+class InOrder(CachedTrainer):
+    def _get_train_sampler(self, dataset):
+        return SequentialSampler(dataset)
+
+
+def make(directory, world=1, dtype=torch.float64, towers=True, keywords=None, **settings):
+    model, loss_fn, rows = t.task(dtype)
+    defaults = {
+        "per_device_train_batch_size": t.ROWS // world,
+        "per_device_eval_batch_size": t.ROWS // world,
+        "gradient_accumulation_steps": t.ACCUMULATION,
+        "max_grad_norm": t.MAX_NORM,
+        "max_steps": t.UPDATES,
+        "lr_scheduler_type": "constant",
+        "save_strategy": "no",
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+    ours = {
+        "loss_fn": loss_fn,
+        "micro_batch": (2, 4) if towers else 2,
+        "towers": {"image": model.image, "text": model.text} if towers else None,
+        "optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": t.RATE, "momentum": 0.9}),
+    }
+    args = TrainingArguments(directory, **defaults | settings)
+    return InOrder(model, args, default_collate, rows, rows[: t.ROWS], **ours | (keywords or {}))
+
+
+def check_trainer_trains_and_evaluates_as_the_full_batch(rank, world):
+    for towers in True, False:
+        with fresh(rank, world) as directory:
+            trainer = make(directory, world, towers=towers, ddp_find_unused_parameters=towers)
+            trainer.train()
+            assert hasattr(trainer.model_wrapped, "no_sync") == (world > 1)
+            t.assert_trained(trainer.model, trainer.loss_fn)
+            rows = trainer.eval_dataset
+            assert abs(trainer.evaluate()["eval_loss"] - t.validation_loss(rows)) < 1e-9
+            trainer.compute_metrics = lambda result: {"rows": len(result.predictions[0])}
+            result = trainer.predict(rows)
+            assert result.metrics["test_rows"] == t.ROWS
+            expected = t.reference()[0].eval()(**default_collate(rows))
+            np.testing.assert_allclose(
+                result.predictions, [z.detach().numpy() for z in expected], atol=1e-9, rtol=0
+            )
+
+
+def check_trainer_resumes_with_the_loss_and_keeps_the_batch_on_the_host(rank, world):
+    with (
+        fresh(rank, world) as directory,
+        mock.patch("accelerate.data_loader.send_to_device", side_effect=AssertionError),
+        mock.patch("transformers.Trainer._prepare_input", side_effect=AssertionError),
+    ):
+        make(directory, world, max_steps=1, save_strategy="steps", save_steps=1).train()
+        trainer = make(directory, world, eval_strategy="steps", eval_steps=1)
+        trainer.accelerator.wait_for_everyone()
+        trainer.train(resume_from_checkpoint=True)
+        t.assert_trained(trainer.model, trainer.loss_fn)
+
+
+def check_trainer_starts_all_ranks_from_one_loss(rank, world):
+    loss_fn = gradcache.losses.CLIPLoss(temperature=0.5 + rank, learnable=True).double()
+    with fresh(rank, world) as directory:
+        trainer = make(directory, world, keywords={"loss_fn": loss_fn})
+        trainer.train()
+        t.assert_trained(trainer.model, loss_fn)
+
+
+def check_trainer_runs_both_passes_in_bf16(rank, world):
+    for towers in True, False:
+        with fresh(rank, world) as directory, t.Products() as products:
+            make(directory, world, torch.float32, towers, bf16=True, max_steps=1).train()
+        products.assert_bf16_twice(t.ACCUMULATION * t.ROWS // world)
+
+
+def accelerated(world, deferred, dtype=torch.float64, precision="no"):
+    model, loss_fn, rows = t.task(dtype)
+    weights = t.parameters(model, loss_fn)
+    accelerator = accelerate.Accelerator(
+        cpu=True, gradient_accumulation_steps=t.ACCUMULATION, mixed_precision=precision
+    )
+    assert accelerator.num_processes == world
+    image, text, optimizer = accelerator.prepare(model.image, model.text, t.sgd(weights))
+    loader = DataLoader(rows, t.ROWS // world)
+    for batch in accelerator.prepare_data_loader(loader, device_placement=False):
+        streams = gradcache.split(batch["image"], 2), gradcache.split(batch["text"], 4)
+        with accelerator.accumulate(image, text):
+            if deferred:
+                accelerator.backward(gradcache.cached_loss((image, text), streams, loss_fn))
+            else:
+                gradcache.step((image, text), streams, lambda *z: loss_fn(*z) / t.ACCUMULATION)
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(weights, t.MAX_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+    return model, loss_fn
+
+
+def check_accelerate_trains_as_the_full_batch(rank, world):
+    for deferred in True, False:
+        with (
+            fresh(rank, world),
+            mock.patch("accelerate.data_loader.send_to_device", side_effect=AssertionError),
+        ):
+            t.assert_trained(*accelerated(world, deferred))
+
+
+def check_accelerate_runs_both_passes_in_bf16(rank, world):
+    for deferred in True, False:
+        with fresh(rank, world), t.Products() as products:
+            accelerated(world, deferred, torch.float32, "bf16")
+        products.assert_bf16_twice(t.UPDATES * t.ACCUMULATION * t.ROWS // world)
