@@ -79,8 +79,9 @@ class CachedTrainer(Trainer):
         call = partial(cached_loss, *self._streams(inputs), loss_fn, **options)
         # Accelerate's own autocast is inside `forward`, which towers and methods do not pass.
         with self.accelerator.autocast():
-            is_wrapped = isinstance(model, DistributedDataParallel)
-            loss = (ddp.as_forward(model, call) if is_wrapped else call()).reshape(())
+            if isinstance(model, DistributedDataParallel):
+                call = partial(ddp.as_forward, model, call)
+            loss = call().reshape(())
         return (loss, tuple(received)) if return_outputs else loss
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -262,6 +263,11 @@ def _refuse_unsupported(trainer: Trainer) -> None:
         ("compute_loss_func", trainer.compute_loss_func, "Pass the loss as `loss_fn`."),
         ("label_smoothing_factor", args.label_smoothing_factor, "Smooth in `loss_fn`."),
         ("dispatch_batches", accelerator.dispatch_batches, "It moves the batch: leave it unset."),
+        (
+            "ddp_static_graph",
+            getattr(args, "ddp_static_graph", None) and args.gradient_accumulation_steps > 1,
+            "DDP cannot begin a static graph by accumulating: leave out one of the two.",
+        ),
         (
             "torch_compile",
             accelerator.state.dynamo_plugin.backend.value != "NO",

@@ -106,6 +106,7 @@ def hidden_temperature():
         ({"loss_fn": hidden_temperature()}, {}, "nn.Module that owns it"),
         ({"compute_loss_func": print}, {}, "compute_loss_func"),
         ({}, {"optim": "lomo"}, "inside the backward pass"),
+        ({}, {"ddp_static_graph": True}, "static graph"),
         ({}, {"torch_compile": True}, "torch_compile"),
         ({}, {"accelerator_config": {"dispatch_batches": True}}, "dispatch_batches"),
     ],
