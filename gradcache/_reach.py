@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ class Reach:
         return {tensor.device for tensor in (*self.leaves, *buffers)}
 
     def _visit(self, value: Any, depth: int) -> None:
+        if type(value) in weakref.ProxyTypes:  # It passes for its target, but cannot be hashed.
+            value = _target(value)
         if isinstance(value, _INERT):
             return
         if isinstance(value, nn.Module):
@@ -87,6 +90,13 @@ class Reach:
             self.names.update(names)
             values += [function.__globals__.get(name) for name in names]
         return values
+
+
+def _target(proxy: Any) -> Any:
+    try:
+        return getattr(proxy.__repr__, "__self__", None)
+    except ReferenceError:
+        return None
 
 
 def _is_trainable_leaf(tensor: Tensor) -> bool:

@@ -1,9 +1,12 @@
 """Every Python block of the manual runs, each page top to bottom, and every link leads somewhere."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+
+import gradcache
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,3 +30,13 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_names_everything_that_is_public():
+    reference = (ROOT / "docs/reference.md").read_text()
+    names = [
+        *gradcache.__all__,
+        *gradcache.losses.__all__,
+        *inspect.signature(gradcache.step).parameters,
+    ]
+    assert [name for name in names if not re.search(rf"`(gradcache\.)?{name}\b", reference)] == []

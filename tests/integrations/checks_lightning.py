@@ -38,10 +38,13 @@ class OnHost(HostBatches, Plain):
 
 
 class Whole(OnHost):
-    """One model with two outputs."""
+    """The LightningModule itself is the model."""
+
+    def forward(self, **batch):
+        return self.model(**batch)
 
     def training_step(self, batch):
-        return gradcache.cached_loss(self.model, gradcache.split(batch, 2), self.loss_fn)
+        return gradcache.cached_loss(self, gradcache.split(batch, 2), self.loss_fn)
 
 
 class AsOnGPU(DDPStrategy):
