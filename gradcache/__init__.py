@@ -1,7 +1,7 @@
 """A true large batch in a tiny batch's memory."""
 
 from gradcache import losses
-from gradcache._batching import group, split
+from gradcache._batches.splitting import group, split
 from gradcache._deferred import cached_loss
 from gradcache._engine import step
 from gradcache._errors import GradCacheError

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache import _sizing
-from gradcache._autocast import autocast_dtype
+from gradcache._batches import sizing
 from gradcache._batchnorm import Replay
 from gradcache._engine import backpropagate, encode, take_step
 from gradcache._errors import InexactError, UsageError
-from gradcache._gradients import Leaves
 from gradcache._run import Models, Options, Run
+from gradcache._state.autocast import autocast_dtype
+from gradcache._state.gradients import Leaves
 
 
 def cached_loss(
@@ -37,7 +37,7 @@ def cached_loss(
     >>> model.weight.grad.shape
     torch.Size([3, 4])
     """
-    return _sizing.run_sized(_defer, model, batches, loss_fn, Options(**options))
+    return sizing.run_sized(_defer, model, batches, loss_fn, Options(**options))
 
 
 def _defer(run: Run) -> Tensor:

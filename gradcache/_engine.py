@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache import _batchnorm, _cudagraphs, _sizing, _widening
+from gradcache import _batchnorm
+from gradcache._batches import sizing
 from gradcache._batchnorm import Replay
+from gradcache._device import cudagraphs, widening
 from gradcache._parallel.padding import pad
 from gradcache._run import BatchNorm, Devices, Forwards, Memory, Models, Offload, Options, Run
 from gradcache._tower import Tower
@@ -67,7 +69,7 @@ def step(
     torch.Size([4, 8])
     """
     options = Options(forward, device, scaler, batch_norm, memory, offload, progress, check)
-    return _sizing.run_sized(take_step, model, batches, loss_fn, options)
+    return sizing.run_sized(take_step, model, batches, loss_fn, options)
 
 
 def take_step(run: Run) -> Tensor:
@@ -85,7 +87,7 @@ def encode(run: Run, tower: Tower) -> Replay:
     tower.begin(run.state.mark(first=tower is run.towers[0]))
     if replay_by_layers := _batchnorm.encode(run, tower):  # The same phases, at each BatchNorm.
         return replay_by_layers
-    batches = run.arrivals(tower, skip=_widening.encode(run, tower))
+    batches = run.arrivals(tower, skip=widening.encode(run, tower))
     for batch, inputs in run.track(tower.feed(batches), "encode", tower.source):
         run.first_pass(tower, batch, inputs)
     pad(run, tower, backward=False)
@@ -117,7 +119,7 @@ def replay(run: Run, tower: Tower) -> None:
     tower.buffers.restore()  # Invariant 1: from here they evolve as they did the first time.
     for batch, inputs in run.track(tower.feed(pending), "replay", pending):
         run.state.random.rewind(batch.random)
-        _cudagraphs.begin_call()
+        cudagraphs.begin_call()
         run.ranks.keep_step("a forward")
         outputs, structure = tower.call(batch, inputs)
         if not tower.is_repeatable:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from gradcache._errors import UsageError
-from gradcache._group import Group
+from gradcache._process_group import Group
 
 
 def gather(tensor: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:

@@ -11,19 +11,20 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradcache import _cudagraphs, _cudnn, _graph
 from gradcache._arguments import make_towers
-from gradcache._budget import Budget, parse_memory
+from gradcache._cache.checks import ReplayCheck, check_latents
 from gradcache._calling import call_loss
-from gradcache._checks import ReplayCheck, check_latents
+from gradcache._device import cudagraphs, cudnn
+from gradcache._device.budget import Budget, parse_memory
 from gradcache._errors import UsageError
+from gradcache._model import graphs
+from gradcache._model.reach import Reach
 from gradcache._parallel import Ranks
-from gradcache._reach import Reach
-from gradcache._side_channels import refuse_side_channels
+from gradcache._refusals.models import refuse_unseen_batch_norm, refuse_unsupported
+from gradcache._refusals.side_channels import refuse_side_channels
 from gradcache._stash import Stash
-from gradcache._state import State
+from gradcache._state.transaction import State
 from gradcache._tower import Forward, MicroBatch, Tower
-from gradcache._unsupported import refuse_unseen_batch_norm, refuse_unsupported
 
 T = TypeVar("T")
 Models = nn.Module | Sequence[nn.Module]
@@ -117,9 +118,9 @@ class Run:
                     ranks.reduce(self.replicated(state.gradients.leaves), state.gradients)
                 state.gradients.deliver()
 
-    def survey(self, tower: Tower, batch: MicroBatch, outputs: list[Any]) -> _graph.Graph:
+    def survey(self, tower: Tower, batch: MicroBatch, outputs: list[Any]) -> graphs.Graph:
         graph = self.state.survey(outputs, batch.clock)
-        _cudnn.note_convolutions(tower, graph.nodes)
+        cudnn.note_convolutions(tower, graph.nodes)
         return graph
 
     def close(self) -> None:
@@ -129,7 +130,7 @@ class Run:
     def replicated(self, leaves: list[Tensor]) -> list[Tensor]:
         """The trainable leaves that every rank has a copy of, in the same order: not its inputs."""
         inputs = [tensor for pair in self.proxies for tensor in pair]
-        own = {x for x in _graph.Graph(inputs, since=0).leaves if not isinstance(x, nn.Parameter)}
+        own = {x for x in graphs.Graph(inputs, since=0).leaves if not isinstance(x, nn.Parameter)}
         return [leaf for leaf in leaves if leaf not in own and not hasattr(leaf, "device_mesh")]
 
     @property
@@ -138,7 +139,7 @@ class Run:
 
     def evaluate_loss(self) -> Tensor:
         """The loss of the joined outputs, once it is known that its gradient can be right."""
-        clock = _graph.clock()
+        clock = graphs.clock()
         outputs = tuple(tower.join() for tower in self.towers)
         caches = [tower.latents for tower in self.towers]
         finite = self.training and not (self.allows_overflow or self.is_rehearsal)
@@ -171,7 +172,7 @@ class Run:
         kind = tower, batch.shapes
         self.budget.make_room(kind, batch.elements)
         if self.budget.is_empty:
-            _cudagraphs.begin_call()
+            cudagraphs.begin_call()
         self.state.record(batch, inputs)
         self.ranks.keep_step("a forward")
         outputs, structure = tower.call(batch, inputs)

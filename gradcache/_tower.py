@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from gradcache import _graph, _transfer, _tree
-from gradcache._buffers import Buffers, Values, power_iteration_vectors
+from gradcache import _tree
+from gradcache._cache.latents import Latents
+from gradcache._cache.unpacking import Unpacking
 from gradcache._calling import call_model
+from gradcache._device import transfer
 from gradcache._errors import UsageError
-from gradcache._latents import Latents
-from gradcache._random import RandomState
-from gradcache._reach import Reach
+from gradcache._model import graphs
+from gradcache._model.reach import Reach
 from gradcache._stash import Stash, Stored
-from gradcache._unpacking import Unpacking
+from gradcache._state.buffers import Buffers, Values, power_iteration_vectors
+from gradcache._state.generators import RandomState
 
 Forward = Callable[[Any, Any], Any]
 
@@ -129,8 +131,8 @@ class Tower:
                     leaves[position] = stored[leaf]
         return MicroBatch(len(self.batches), leaves, structure, rows, shapes)
 
-    def feed(self, batches: Iterable[_transfer.W]) -> Iterator[tuple[_transfer.W, list[Any]]]:
-        return _transfer.feed(batches, self.device)
+    def feed(self, batches: Iterable[transfer.W]) -> Iterator[tuple[transfer.W, list[Any]]]:
+        return transfer.feed(batches, self.device)
 
     def call(
         self, batch: MicroBatch, inputs: list[Any], mode: Any = None
@@ -152,7 +154,7 @@ class Tower:
 
         The second micro-batch always is, because it shows what it shares with the first.
         """
-        size = _graph.clock() - batch.clock
+        size = graphs.clock() - batch.clock
         is_known = size in self._graph_sizes and batch.index > 1
         self._graph_sizes.add(size)
         return not is_known
@@ -175,7 +177,7 @@ class Tower:
             try:
                 for module in modules:
                     module.training = False
-                inputs = _transfer.load(leaves, self.device, protect=True)
+                inputs = transfer.load(leaves, self.device, protect=True)
                 self.forward(self.model, _tree.unflatten(inputs, structure))
             finally:
                 buffers.restore()

@@ -8,8 +8,9 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from examples._measure import peak_bytes
-from gradcache import GradCacheError, _cudagraphs, split, step
+from gradcache import GradCacheError, split, step
 from gradcache._batchnorm import segments
+from gradcache._device import cudagraphs
 from tests.batchnorm.test_layers import LAYERS, block
 from tests.reference import (
     Apply,
@@ -89,7 +90,7 @@ def test_an_automatic_size_on_the_host():
 
 
 def test_an_automatic_size_respects_the_hosts_free_memory(monkeypatch):
-    monkeypatch.setattr("gradcache._budget.memory_room", lambda: 2**21)
+    monkeypatch.setattr("gradcache._device.budget.memory_room", lambda: 2**21)
     model, x = deep(), torch.randn(64, 4, 512)
     assert 2**19 < peak_bytes(lambda: step(model, split(x, "auto"), coupled)) < 2**21
 
@@ -164,7 +165,7 @@ class Overwriting(torch.autograd.Function):
 
 @pytest.mark.parametrize("memory", [None, 400])
 def test_results_that_cuda_graphs_would_overwrite(memory, monkeypatch):
-    monkeypatch.setattr(_cudagraphs, "in_use", lambda: True)
+    monkeypatch.setattr(cudagraphs, "in_use", lambda: True)
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", Overwriting.begin_step)
     model = Apply(lambda m, x: Overwriting.apply(x, m.weight), weight=nn.Parameter(data(4, 3)))
     twin, x, mixer = copy.deepcopy(model), data(8, 4), data(3, 3)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from examples._measure import peak_bytes
 from gradcache import GradCacheError, cached_loss, split, step
-from gradcache._state import State
+from gradcache._state.transaction import State
 from tests.reference import Apply, assert_close, assert_same, coupled, data, draws, mlp, seed
 from tests.test_replay import update_in_place
 from tests.test_rollback import Fault

@@ -15,13 +15,13 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from gradcache._batch_statistics import may_use_batch_statistics
 from gradcache._batchnorm.intercept import eagerly
 from gradcache._batchnorm.refusals import refuse_out_of_reach
 from gradcache._batchnorm.segments import Segments
 from gradcache._batchnorm.sweeps import Sweeps
 from gradcache._batchnorm.tape import Untraceable
 from gradcache._errors import warn
+from gradcache._model.batch_statistics import may_use_batch_statistics
 from gradcache._run import Run
 from gradcache._tower import Tower
 

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from gradcache._batchnorm.refusals import MICRO
 from gradcache._batchnorm.site import Call, Site
-from gradcache._buffers import batch_counters
 from gradcache._errors import InexactError
-from gradcache._group import Group
+from gradcache._process_group import Group
+from gradcache._state.buffers import batch_counters
 from gradcache._tower import MicroBatch, Tower
 
 _KERNELS = re.compile("_?(native|cudnn|miopen)_batch_norm")

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache._autocast import autocast_dtype
 from gradcache._batchnorm.plan import Segment
 from gradcache._batchnorm.tape import (
     FreshGenerator,
@@ -15,6 +14,7 @@ from gradcache._batchnorm.tape import (
     substitute,
     tensors_in,
 )
+from gradcache._state.autocast import autocast_dtype
 
 Tensors = dict[Value, Tensor]
 

@@ -3,8 +3,8 @@
 from torch import nn
 from torch.jit import ScriptModule
 
-from gradcache._batch_statistics import uses_batch_statistics
 from gradcache._errors import InexactError
+from gradcache._model.batch_statistics import uses_batch_statistics
 from gradcache._tower import Tower
 
 MICRO = 'Or accept the statistics of each micro-batch with batch_norm="micro".'

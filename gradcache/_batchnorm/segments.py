@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache import _graph, _transfer
-from gradcache._autocast import without_cast_cache
 from gradcache._batchnorm.intercept import Intercept, Sites
 from gradcache._batchnorm.interpreter import Tensors, run_segment
 from gradcache._batchnorm.plan import Plan, choose_stride
 from gradcache._batchnorm.site import Call, Site
 from gradcache._batchnorm.tape import Untraceable, Value
 from gradcache._batchnorm.tracing import trace
-from gradcache._random import RandomState
+from gradcache._device import transfer
+from gradcache._model import graphs
 from gradcache._run import Run
 from gradcache._stash import Stored
+from gradcache._state.autocast import without_cast_cache
+from gradcache._state.generators import RandomState
 from gradcache._tower import MicroBatch, Tower
 
 
@@ -79,7 +80,7 @@ class Segments:
             self._stride, need = choose_stride(counts, run.stash.room() // towers_left)
             self._kept = {plan: plan.kept(self._stride) for plan in self._kept}
             run.stash.expected += need
-        clock = _graph.clock()
+        clock = graphs.clock()
         for batch in tower.batches:
             batch.clock = clock
         indices = range(len(self._order) + 1)
@@ -229,7 +230,7 @@ class Segments:
         return Parcel(lane, index < stride, values, grads)
 
     def _feed(self, parcels: Iterator[Parcel]) -> Iterator[tuple[Lane, Tensors, Tensors]]:
-        for parcel, leaves in _transfer.feed(_one_ahead(parcels), self._tower.device):
+        for parcel, leaves in transfer.feed(_one_ahead(parcels), self._tower.device):
             yield parcel.lane, *parcel.unpack(leaves)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gradcache._group import Group
+from gradcache._process_group import Group
 
 
 class Call(NamedTuple):

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from gradcache import _graph
 from gradcache._batchnorm.intercept import Intercept, InterceptRecomputation, Sites
 from gradcache._batchnorm.refusals import MICRO
 from gradcache._batchnorm.site import Call, Moments, Site
-from gradcache._buffers import Values, batch_counters
-from gradcache._checks import CAUSES, fetch, tolerance
+from gradcache._cache.checks import CAUSES, fetch, tolerance
 from gradcache._errors import InexactError
+from gradcache._model import graphs
 from gradcache._run import Run
+from gradcache._state.buffers import Values, batch_counters
 from gradcache._tower import MicroBatch, Tower
 
 
@@ -133,7 +133,7 @@ class Sweeps:
             return _normalize(site, call)
 
         for batch, inputs in self._sweep("encode"):
-            batch.clock = _graph.clock()
+            batch.clock = graphs.clock()
             outputs, structure = tower.call(batch, inputs, Intercept(self.sites, batch, handler))
             tower.latents.add(outputs, structure)
             if run.training and tower.is_novel(batch):

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradcache import _tree
-from gradcache._autocast import autocast_dtype
 from gradcache._batchnorm.intercept import Intercept, Sites
 from gradcache._batchnorm.site import Call, Site
-from gradcache._group import Retry
-from gradcache._random import Randomness
+from gradcache._process_group import Retry
+from gradcache._state.autocast import autocast_dtype
+from gradcache._state.generators import Randomness
 from gradcache._tower import MicroBatch
 
 # What a tensor tells without its values. Shapes are checked when the tape runs.

@@ -9,9 +9,9 @@ from torch.autograd.function import BackwardCFunction
 
 from gradcache._batchnorm.intercept import Sites
 from gradcache._batchnorm.tape import Recorder, Tape, Untraceable
-from gradcache._buffers import batch_counters, is_recomputed_weight
-from gradcache._hooks import hooks_of
+from gradcache._model.hooks import hooks_of
 from gradcache._run import Run
+from gradcache._state.buffers import batch_counters, is_recomputed_weight
 from gradcache._tower import MicroBatch, Tower
 
 _SCALARS = (bool, int, float, str, bytes, type(None))

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from gradcache._batch_statistics import may_use_batch_statistics
 from gradcache._errors import InexactError
-from gradcache._gradients import Gradients
-from gradcache._group import Group
+from gradcache._model.batch_statistics import may_use_batch_statistics
+from gradcache._model.reach import Reach
 from gradcache._parallel import averaging, ddp
 from gradcache._parallel.fsdp import Sharded
-from gradcache._reach import Reach
+from gradcache._process_group import Group
+from gradcache._state.gradients import Gradients
 
 
 class Ranks:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import InexactError
-from gradcache._group import Group
+from gradcache._process_group import Group
 
 _BUCKET = 2**24  # Elements sent at once.
 

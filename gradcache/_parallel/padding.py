@@ -2,8 +2,8 @@
 
 import torch
 
-from gradcache._buffers import Buffers
 from gradcache._run import Run
+from gradcache._state.buffers import Buffers
 from gradcache._tower import Tower
 
 

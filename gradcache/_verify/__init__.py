@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache._checks import tolerance
+from gradcache._cache.checks import tolerance
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
-from gradcache._group import Group
+from gradcache._process_group import Group
 from gradcache._run import Models
 from gradcache._verify.mixing import mixes_samples
 from gradcache._verify.report import Report, compare

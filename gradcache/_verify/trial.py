@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcache import _graph, _rows, _tree
+from gradcache import _tree
 from gradcache._arguments import make_towers
-from gradcache._batch_statistics import may_use_batch_statistics, uses_batch_statistics
-from gradcache._batching import AutoSplit, split
-from gradcache._buffers import Values, power_iteration_vectors
+from gradcache._batches import per_sample
+from gradcache._batches.packing import origin_of, whole_batch
+from gradcache._batches.splitting import AutoSplit, split
 from gradcache._calling import call_loss
 from gradcache._engine import take_step
-from gradcache._packing import origin_of, whole_batch
+from gradcache._model import graphs
+from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
 from gradcache._run import Models, Options, Run
+from gradcache._state.buffers import Values, power_iteration_vectors
 from gradcache._tower import Tower
 
 
@@ -93,7 +95,7 @@ class Trial:
 
     def _plain(self, streams: list[list[Any]]) -> Outcome:
         with self.undone(streams) as run:
-            before, clock = self._state_buffers(), _graph.clock()
+            before, clock = self._state_buffers(), graphs.clock()
             outputs = tuple(self.forward(run, tower) for tower in run.towers)
             is_random = run.state.random.capture() != run.state.random.start
             after = self._state_buffers()
@@ -125,7 +127,9 @@ class Trial:
         for position, column in tower.latents.columns.items():
             if not column.shared:
                 rows = [leaves[position] for leaves in outputs]
-                joined[position] = column.widen(_rows.concatenate(rows) if rows[1:] else rows[0])
+                joined[position] = column.widen(
+                    per_sample.concatenate(rows) if rows[1:] else rows[0]
+                )
                 joined[position] = tower.unpacking.arrange(position, column, joined[position])
         return _tree.unflatten(joined, tower.latents.structure)
 
@@ -221,7 +225,7 @@ class Trial:
 def join(stream: list[Any]) -> Any:
     """The batch that these micro-batches were cut from, or None."""
     if not any(map(origin_of, _tree.flatten(stream)[0])):
-        return _rows.join(stream)
+        return per_sample.join(stream)
     return whole_batch(stream)
 
 

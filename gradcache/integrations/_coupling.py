@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache import _rows, _tree
+from gradcache import _tree
+from gradcache._batches import per_sample
+from gradcache._cache.checks import fetch, tolerance
 from gradcache._calling import call_loss
-from gradcache._checks import fetch, tolerance
 from gradcache._errors import InexactError
 
 
@@ -25,11 +26,11 @@ class CouplingCheck:
 
     def add(self, outputs: Any) -> None:
         current = _tree.map_tensors(lambda x: x.detach().clone(), outputs)
-        together = None if self._previous is None else _rows.join([self._previous, current])
+        together = None if self._previous is None else per_sample.join([self._previous, current])
         if together is not None:
             self._compare(together, [self._previous, current])
-        elif (rows := _rows.count(current)) > 1:
-            self._compare(current, _rows.cut(current, rows, [rows // 2, rows - rows // 2]))
+        elif (rows := per_sample.count(current)) > 1:
+            self._compare(current, per_sample.cut(current, rows, [rows // 2, rows - rows // 2]))
         self._previous = current
 
     def conclude(self) -> None:
@@ -65,6 +66,6 @@ class CouplingCheck:
         }
         given = [real[i].clone() if i in real else leaf for i, leaf in enumerate(leaves)]
         loss = call_loss(self._loss_fn, _tree.unflatten(given, structure)).reshape(())
-        loss = loss * _rows.count(outputs) if self._is_mean else loss
+        loss = loss * per_sample.count(outputs) if self._is_mean else loss
         grads = torch.autograd.grad(loss, list(real.values()), materialize_grads=True)
         return loss.detach(), list(grads)

@@ -11,16 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcache import _rows, _transfer, _tree
-from gradcache._batching import split
-from gradcache._buffers import Buffers
+from gradcache import _tree
+from gradcache._batches import per_sample
+from gradcache._batches.splitting import split
 from gradcache._calling import call_loss, call_model
+from gradcache._device import transfer
 from gradcache._engine import step
 from gradcache._errors import InexactError, UsageError
-from gradcache._group import Group
-from gradcache._reach import Reach
+from gradcache._model.reach import Reach
+from gradcache._process_group import Group
+from gradcache._refusals.models import allowing_opacus
+from gradcache._state.buffers import Buffers
 from gradcache._tower import Forward
-from gradcache._unsupported import allowing_opacus
 from gradcache.integrations._coupling import CouplingCheck
 from gradcache.integrations._extras import needs_extra
 
@@ -59,7 +61,7 @@ def per_example_step(
         total, coupling = torch.zeros((), device=device), CouplingCheck(loss_fn, is_mean)
         for piece in split(batch, micro_batch) if rows else ():
             leaves, structure = _tree.flatten(piece)
-            inputs = _tree.unflatten(_transfer.load(leaves, device, protect=False), structure)
+            inputs = _tree.unflatten(transfer.load(leaves, device, protect=False), structure)
             outputs = (forward or call_model)(model, inputs)
             coupling.add(outputs)
             loss = call_loss(loss_fn, outputs)
@@ -104,7 +106,7 @@ def group_step(
         rows, bound = _count(batch), optimizer.max_grad_norm
         members = _assign(rows, groups, assignment, optimizer.generator)
         for indices in filter(None, members):
-            (records,) = _rows.cut(batch, rows, [len(indices)], indices)
+            (records,) = per_sample.cut(batch, rows, [len(indices)], indices)
             with Group.alone(), allowing_opacus():
                 losses.append(step(model, split(records, micro_batch), loss_fn, **options))
             for parameter in optimizer.params:  # To Opacus, the group is one sample.
@@ -176,7 +178,7 @@ def _without_hooks(model: Any) -> Iterator[None]:
 
 def _count(batch: Any) -> int:
     arrays = [leaf for leaf in _tree.flatten(batch)[0] if getattr(leaf, "shape", ())]
-    return 0 if any(len(array) == 0 for array in arrays) else _rows.count(batch)
+    return 0 if any(len(array) == 0 for array in arrays) else per_sample.count(batch)
 
 
 def _assign(rows: int, groups: int, assignment: Tensor | None, generator: Any) -> list[list[int]]:

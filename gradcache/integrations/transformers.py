@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from gradcache import _tree, cached_loss, split
 from gradcache._arguments import for_each
 from gradcache._errors import InexactError, UsageError
+from gradcache._model.reach import Reach
 from gradcache._parallel import ddp
-from gradcache._reach import Reach
 from gradcache._run import Forwards, Options
 from gradcache.integrations._extras import needs_extra
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradcache._errors import UsageError
 from gradcache._gather import is_process_group
-from gradcache._group import Group
+from gradcache._process_group import Group
 from gradcache.losses import _ranks as ranks
 from gradcache.losses import _stripes as stripes
 from gradcache.losses._batch import Batch

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcache._errors import UsageError
-from gradcache._group import Group
+from gradcache._process_group import Group
 from gradcache.losses._ranks import on_all
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from gradcache._errors import UsageError
 from gradcache._gather import agree, shared, total, with_grad
-from gradcache._group import Group
+from gradcache._process_group import Group
 from gradcache.losses._batch import Batch
 from gradcache.losses._features import Features, parts
 from gradcache.losses._spread import Spread

@@ -1,20 +1,16 @@
 """Run a tile without keeping its activations, and again, identically, in the backward pass."""
 
-import random
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from gradcache._errors import InexactError
-from gradcache._group import Group
-
-# How to read and how to set the state of a random generator.
-_Source = tuple[Callable[[], Any], Callable[[Any], object]]
+from gradcache._model.reach import Reach
+from gradcache._process_group import Group
+from gradcache._state.generators import Randomness
 
 
 def recomputed(
@@ -28,9 +24,7 @@ def recomputed(
     if hooks is None:
         return checkpoint(tile, index, use_reentrant=False, preserve_rng_state=False)
 
-    # `checkpoint` itself rewinds torch's default generators, on the CPU and on `index`'s device.
-    sources = list(_other_generators(hooks))
-    states = [get_state() for get_state, _ in sources]
+    random = Randomness(Reach(hooks).generators, [index.device])
     first: Tensor | None = None
 
     def checked(index: Tensor) -> Tensor:
@@ -39,39 +33,23 @@ def recomputed(
             losses = tile(index)
             first = losses.detach().clone()
             return losses
-        with nullcontext() if group is None else group.together(), _rewound(sources, states):
+        with nullcontext() if group is None else group.together(), _rewound(random):
             losses = tile(index)
             _require_same(first, losses.detach(), type(hooks).__name__)
         return losses
 
     with set_checkpoint_early_stop(False):  # or the comparison would never be reached
-        return checkpoint(checked, index, use_reentrant=False)
-
-
-def _other_generators(module: nn.Module) -> Iterator[_Source]:
-    yield random.getstate, random.setstate
-    if numpy_random := sys.modules.get("numpy.random"):
-        yield numpy_random.get_state, numpy_random.set_state
-    for child in module.modules():
-        for value in vars(child).values():
-            if isinstance(value, torch.Generator):
-                yield value.get_state, value.set_state
-            elif isinstance(value, random.Random):
-                yield value.getstate, value.setstate
+        return checkpoint(checked, index, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager
-def _rewound(sources: list[_Source], states: list[Any]) -> Iterator[None]:
-    def restore(states: list[Any]) -> None:
-        for (_, set_state), state in zip(sources, states, strict=True):
-            set_state(state)
-
-    current = [get_state() for get_state, _ in sources]
-    restore(states)
+def _rewound(random: Randomness) -> Iterator[None]:
+    current = random.capture()
+    random.restore(random.start)
     try:
         yield
     finally:
-        restore(current)
+        random.restore(current)
 
 
 def _require_same(first: Tensor, again: Tensor, name: str) -> None:

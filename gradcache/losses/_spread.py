@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcache._gather import gather_rows
-from gradcache._group import Group
+from gradcache._process_group import Group
 from gradcache.losses._features import Features
 from gradcache.losses._pairs import Matching
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from gradcache import _transfer
+from gradcache._device import transfer
 from tests.devices.backend import meter, on_host
 
 
@@ -51,7 +51,7 @@ def prefetching():
         return result
 
     with (
-        mock.patch.object(_transfer, "has_copy_stream", lambda device: device.type == "toy"),
+        mock.patch.object(transfer, "has_copy_stream", lambda device: device.type == "toy"),
         mock.patch.object(torch.accelerator, "current_stream", lambda device: MainStream()),
         mock.patch.object(torch, "Stream", lambda device: side),
         mock.patch.object(torch, "empty_like", pinnable),

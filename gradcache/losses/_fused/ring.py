@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from gradcache._group import Group
+from gradcache._process_group import Group
 
 Parcel = dict[str, Tensor]  # Tensors with one row for each of a rank's candidates.
 _Message = tuple[Tensor, int, int]  # A buffer, the rank whose rows it holds, and the other end.

@@ -1,4 +1,4 @@
-"""`split(batch, tokens=N)`: sort by length, pack and trim. `_unpacking` is the way back."""
+"""`split(batch, tokens=N)`: sort by length, pack and trim. `_cache.unpacking` is the way back."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache import _rows, _tree
+from gradcache import _tree
+from gradcache._batches import per_sample
 from gradcache._errors import UsageError
 
 MASK = "attention_mask"
@@ -35,7 +36,7 @@ def origin_of(leaf: Any) -> Origin | None:
 
 
 def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
-    rows = _rows.count(batch)
+    rows = per_sample.count(batch)
     encodings = list(_encodings(batch))
     if not encodings:
         raise UsageError(
@@ -46,7 +47,7 @@ def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
     order = lengths.sum(1).argsort(descending=True, stable=True)
     sizes = list(_sizes(lengths[order].tolist(), tokens, most_rows or rows))
     paddings = [_paddings(encoding) for encoding in encodings]
-    pieces = _rows.cut(batch, rows, sizes, order.tolist())
+    pieces = per_sample.cut(batch, rows, sizes, order.tolist())
     key = time.perf_counter_ns()
     for index, (piece, members) in enumerate(zip(pieces, order.split(sizes), strict=True)):
         widths = lengths[members].amax(0).tolist()
@@ -124,7 +125,7 @@ def whole_batch(batches: Sequence[Any]) -> Any:
     if len(origins) < len(batches) or len({origin.key for origin in origins}) != 1:
         return None
     whole, rows = origins[0].batch, sum(len(origin.rows) for origin in origins)
-    return whole if whole is not None and rows == _rows.count(whole) else None
+    return whole if whole is not None and rows == per_sample.count(whole) else None
 
 
 def _origins(batch: Any) -> list[Origin]:

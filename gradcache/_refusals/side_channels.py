@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradcache._buffers import is_recomputed_weight
 from gradcache._errors import InexactError
+from gradcache._state.buffers import is_recomputed_weight
 from gradcache._tower import Tower
 
 

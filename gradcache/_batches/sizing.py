@@ -9,15 +9,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from gradcache import _rows, _tree
+from gradcache import _tree
 from gradcache._arguments import for_each
-from gradcache._autocast import autocast_dtype
-from gradcache._batching import AutoSplit, split
-from gradcache._budget import free_bytes
+from gradcache._batches import per_sample
+from gradcache._batches.splitting import AutoSplit, split
+from gradcache._device.budget import free_bytes
 from gradcache._errors import OutOfMemoryError
-from gradcache._group import Group
 from gradcache._parallel import Ranks
+from gradcache._process_group import Group
 from gradcache._run import Models, Options, Run
+from gradcache._state.autocast import autocast_dtype
 
 TakeStep = Callable[[Run], Tensor]
 
@@ -102,7 +103,7 @@ class _Sizer:
     ) -> None:
         self.batch = batch
         self._take_step, self._model, self._options = take_step, model, options
-        self._rows = _rows.count(batch)
+        self._rows = per_sample.count(batch)
         tensors = (leaf for leaf in _tree.flatten(batch)[0] if isinstance(leaf, Tensor))
         self._elements = max(1, sum(tensor.numel() for tensor in tensors) // self._rows)
         self._device = self._run(1, None).towers[0].device or torch.device("cpu")

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
-from gradcache import _cudagraphs
-from gradcache._autocast import autocast_dtype, without_autocast
-from gradcache._buffers import Buffers, Values
-from gradcache._gradients import Gradients
-from gradcache._graph import Graph, clock
-from gradcache._random import Randomness, RandomState
-from gradcache._reach import Reach
+from gradcache._device import cudagraphs
+from gradcache._model.graphs import Graph, clock
+from gradcache._model.reach import Reach
+from gradcache._state.autocast import autocast_dtype, without_autocast
+from gradcache._state.buffers import Buffers, Values
+from gradcache._state.generators import Randomness, RandomState
+from gradcache._state.gradients import Gradients
 from gradcache._tower import MicroBatch
 
 
@@ -120,8 +120,8 @@ class State:
             run(roots, grads, retain_graph=retain, inputs=only)
         if self._backward_random is not None:
             self._backward_random = self.random.capture()
-        if _cudagraphs.in_use():
-            _cudagraphs.rescue_gradients(self.leaves, self._rescued)
+        if cudagraphs.in_use():
+            cudagraphs.rescue_gradients(self.leaves, self._rescued)
 
     def deliver_to_inputs(self, proxies: list[tuple[Tensor, Tensor]]) -> None:
         """Backpropagate, once, through whatever made the inputs that require gradients."""

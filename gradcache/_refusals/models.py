@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gradcache._errors import InexactError
-from gradcache._graph import Graph
+from gradcache._model.graphs import Graph
 from gradcache._tower import Tower
 
 _SHARDING = {"FullyShardedDataParallel": "FSDP1", "DeepSpeedEngine": "DeepSpeed"}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import UsageError
-from gradcache._graph import Graph, clock
+from gradcache._model.graphs import Graph, clock
 from gradcache._stash.room import memory_room
 
 _UNITS = {"b": 1, **{f"{p}b": 1000**n for n, p in enumerate("kmgt", 1)}}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradcache import _rows
+from gradcache._batches import per_sample
 
 
 class Pieces:
@@ -49,7 +49,7 @@ class Pieces:
     def concatenate(self) -> Tensor:
         """All rows, in a tensor that its user may write to."""
         if len({shape[1:] for shape in self.shapes}) > 1:
-            return _rows.concatenate(list(self))
+            return per_sample.concatenate(list(self))
         rows = self.flat().view(sum(shape[0] for shape in self.shapes), *self.shapes[0][1:])
         # Copy on write, so that a loss which only reads the latents costs no second copy.
         return torch._lazy_clone(rows) if rows.is_cpu or rows.is_cuda else rows.clone()

@@ -3,7 +3,7 @@
 from torch import nn
 from torch.jit import ScriptModule
 
-from gradcache._reach import Reach
+from gradcache._model.reach import Reach
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gradcache import _tree
-from gradcache._autocast import autocast_dtype
+from gradcache._cache.latents import Column, Latents
 from gradcache._errors import InexactError, NonFiniteError, UsageError
-from gradcache._latents import Column, Latents
+from gradcache._state.autocast import autocast_dtype
 
 # The relative distance, over a micro-batch's output, that rounding can explain. Both passes run
 # the same code, so it is zero unless a kernel is not deterministic or was compiled again.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcache._random import is_generator
+from gradcache._state.generators import is_generator
 
 _DEPTH = 3  # Attribute, item or variable lookups away from a module or a given callable.
 _WIDTH = 64  # A longer container is data, and is not searched.

@@ -5,7 +5,7 @@ from itertools import islice
 from numbers import Integral, Number
 from typing import Any, Generic, Literal, TypeVar, overload
 
-from gradcache import _packing, _rows
+from gradcache._batches import packing, per_sample
 from gradcache._errors import UsageError
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def split(batch: Any, size: Any = None, *, tokens: int | None = None) -> Iterabl
     {'x': tensor([2]), 'name': ['c'], 'mode': 'train'}
     """
     if isinstance(size, str) and size == "auto" and tokens is None:
-        _rows.count(batch)
+        per_sample.count(batch)
         return AutoSplit(batch)
     if size is None and tokens is None:
         raise UsageError(
@@ -44,9 +44,9 @@ def split(batch: Any, size: Any = None, *, tokens: int | None = None) -> Iterabl
         _require_positive("size", size)
     if tokens is not None:
         _require_positive("tokens", tokens)
-        return _packing.pack(batch, tokens, size)
-    rows = _rows.count(batch)
-    return _rows.cut(batch, rows, [min(size, rows - start) for start in range(0, rows, size)])
+        return packing.pack(batch, tokens, size)
+    rows = per_sample.count(batch)
+    return per_sample.cut(batch, rows, [min(size, rows - start) for start in range(0, rows, size)])
 
 
 class AutoSplit:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcache import _cudagraphs, _graph, _tree
-from gradcache._autocast import autocast_dtype
+from gradcache import _tree
+from gradcache._cache.pieces import Pieces
+from gradcache._device import cudagraphs
 from gradcache._errors import UsageError
-from gradcache._pieces import Pieces
+from gradcache._model import graphs
+from gradcache._state.autocast import autocast_dtype
 
 _CONTAINERS = (tuple, list, Mapping, SimpleNamespace)
 _SELECT = "or return only what the loss needs, with `forward=`."
@@ -25,8 +27,8 @@ class Column:
             raise UsageError(f"{name} is a sparse or nested tensor. Make it dense, {_SELECT}")
         self.name = name
         self.pieces = Pieces(first, expected)
-        self.shared = first.dim() == 0 or is_buffer or _graph.is_parameter_function(first)
-        self.resembles_parameter = _graph.resembles_parameter(first)
+        self.shared = first.dim() == 0 or is_buffer or graphs.is_parameter_function(first)
+        self.resembles_parameter = graphs.resembles_parameter(first)
         self.feeds_another = False  # Whether another output is computed from this one.
         self.was_differentiated = False
         self.last_trainable: int | None = None  # The last micro-batch in which it has a graph.
@@ -88,7 +90,7 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
         if grad is not None:
-            grad = grad.clone() if _cudagraphs.in_use() else grad
+            grad = grad.clone() if cudagraphs.in_use() else grad
             ctx.column.grad = grad if ctx.column.grad is None else ctx.column.grad + grad
         return None, None
 
@@ -127,7 +129,7 @@ class Latents:
             else:
                 self._constants[position] = leaf
         if sum(leaves[position].requires_grad for position in self.columns) > 1:
-            graph = _graph.Graph(leaves, since=0)
+            graph = graphs.Graph(leaves, since=0)
             for position, column in self.columns.items():
                 column.feeds_another = graph.feeds_another(leaves[position])
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcache._autocast import autocast_dtype
-from gradcache._hooks import hooks_of
+from gradcache._model.hooks import hooks_of
 from gradcache._run import Run
+from gradcache._state.autocast import autocast_dtype
 from gradcache._tower import MicroBatch, Tower
 
 # Each layer, with the fewest dimensions at which the first is a batch of independent rows.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcache._batches.packing import Origin, origin_of
+from gradcache._cache.latents import Column
 from gradcache._errors import UsageError
-from gradcache._latents import Column
-from gradcache._packing import Origin, origin_of
 
 
 class Unpacking:

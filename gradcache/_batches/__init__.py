@@ -1,0 +1,1 @@
+"""Making micro-batches: by rows, by tokens, or as large as fit."""

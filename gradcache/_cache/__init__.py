@@ -1,0 +1,1 @@
+"""The outputs of the first pass: stored, joined, checked and given their gradient."""

@@ -1,0 +1,1 @@
+"""Getting the most from the device: transfers, spare memory and fewer launches."""

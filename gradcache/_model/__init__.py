@@ -1,0 +1,1 @@
+"""Questions about a model, answered without changing it."""

@@ -1,0 +1,1 @@
+"""What would give a wrong gradient, and is refused."""

@@ -1,0 +1,1 @@
+"""What a step changes, and how that is rewound and rolled back."""
