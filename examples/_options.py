@@ -1,12 +1,11 @@
 """The SimCLR example's command line."""
 
 import argparse
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-import torch
+from _arguments import count, device, positive
 from _measure import best_device
 from _networks import ENCODERS, NORMS
 
@@ -33,19 +32,19 @@ def parse(argv: Sequence[str] | None) -> tuple[Settings, argparse.Namespace]:
     add = parser.add_argument
     add("--compare", action="store_true", help="also train with accumulation and micro BatchNorm")
     add("--data", default="fashion-mnist", help="fashion-mnist, cifar10, digits or an image folder")
-    add("--image-size", type=_count, default=64, help="side that a folder's images are scaled to")
+    add("--image-size", type=count, default=64, help="side that a folder's images are scaled to")
     add("--encoder", choices=ENCODERS, metavar="NAME", help=", ".join(ENCODERS))
     add("--norm", choices=NORMS, help="the network's normalisation layers")
-    add("--batch", type=_count, help="images that the loss sees together, over all ranks")
-    add("--micro-batch", type=_count, help="images that the device holds at once")
-    add("--steps", type=_count, help="optimizer steps")
-    add("--lr", type=_positive, help="AdamW's peak learning rate")
-    add("--temperature", type=_positive, help="of the NT-Xent loss")
+    add("--batch", type=count, help="images that the loss sees together, over all ranks")
+    add("--micro-batch", type=count, help="images that the device holds at once")
+    add("--steps", type=count, help="optimizer steps")
+    add("--lr", type=positive, help="AdamW's peak learning rate")
+    add("--temperature", type=positive, help="of the NT-Xent loss")
     add("--seed", type=int, help="of the weights, the order and the augmentations")
-    add("--device", type=_device, default=best_device(), help="where to train")
+    add("--device", type=device, default=best_device(), help="where to train")
     add("--workers", type=int, default=0, help="processes that augment ahead of the training")
     add("--out", type=Path, help="output folder; runs/simclr-DATA-ENCODER-NORM if not given")
-    add("--save-every", type=_count, default=25, help="steps between checkpoints")
+    add("--save-every", type=count, default=25, help="steps between checkpoints")
     add("--restart", action="store_true", help="train anew and replace the saved checkpoints")
     parser.set_defaults(**vars(Settings()))
     args = parser.parse_args(argv)
@@ -57,26 +56,3 @@ def parse(argv: Sequence[str] | None) -> tuple[Settings, argparse.Namespace]:
     if args.workers < 0:
         parser.error("--workers must be 0 or more")
     return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)}), args
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)
-
-
-def _positive(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
-
-
-def _device(text: str) -> torch.device:
-    try:
-        return torch.empty(0, device=text).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise argparse.ArgumentTypeError(f"{text} is not available, try cpu ({reason})") from error

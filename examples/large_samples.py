@@ -90,9 +90,8 @@ def main() -> None:
         distance = "unknown"
         if full in gradients:
             distance = f"{(gradients[name] - gradients[full]).norm() / gradients[full].norm():.1e}"
-        print(
-            f"{name:<30}{statistics.median(times[name]):>9.3f}{peaks[name] / MIB:>10.1f}  {distance}"
-        )
+        seconds, peak = statistics.median(times[name]), peaks[name] / MIB
+        print(f"{name:<30}{seconds:>9.3f}{peak:>10.1f}  {distance}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from gradcache._batches import sizing
 from gradcache._batchnorm import Replay
 from gradcache._engine import backpropagate, encode, take_step
 from gradcache._errors import InexactError, UsageError
+from gradcache._parallel import ddp
 from gradcache._run import Models, Options, Run
 from gradcache._state.autocast import autocast_dtype
 from gradcache._state.gradients import Leaves
@@ -76,6 +77,7 @@ class _Pending:
     def __init__(self, run: Run) -> None:
         self._run, state, ranks = run, run.state, run.ranks
         weakref.finalize(self, run.stash.close)
+        run.is_deferred = True
         self._autocast = {kind: autocast_dtype(kind) for kind in state.device_types}
         run.allows_overflow |= torch.float16 in self._autocast.values()
         state.gradients = seen = Leaves()  # No gradient is touched before the backward pass.
@@ -88,6 +90,7 @@ class _Pending:
             self._refuse_inexact()
             ranks.meet("the end of the cached loss")
         self._modes = state.modes()
+        self._trainable = {leaf: leaf.requires_grad for leaf in state.leaves}
         self._versions = {leaf: leaf._version for leaf in state.reached - set(state.written())}
         proxies = {proxy for _, proxy in run.proxies}
         self._sharded = [leaf for leaf in seen.leaves if ranks.sharded and ranks.sharded.owns(leaf)]
@@ -122,6 +125,10 @@ class _Pending:
             for kind, dtype in self._autocast.items():
                 if torch.amp.is_autocast_available(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+            for leaf, flag in self._trainable.items():  # A GAN's loop unfreezes before backward.
+                if leaf.requires_grad != flag:
+                    stack.callback(leaf.requires_grad_, leaf.requires_grad)
+                    leaf.requires_grad_(flag)
             state.gradients.divert(self._leaves)
             stack.enter_context(state)
             with ranks.together():
@@ -132,8 +139,10 @@ class _Pending:
                     ranks.sharded.expose_roots()
                 backpropagate(run, self.loss, self._replays, grad)
                 ranks.meet("the end of the step")
-            ranks.reduce_outside(run.replicated(self._leaves))
+            unused = ranks.reduce_outside(run.replicated(self._leaves))
             totals = state.gradients.collect(self._leaves)
+        if ranks.wrappers:
+            ddp.keep_none([leaf for leaf in unused if leaf.grad is None])
         return [*totals, *(proxy.grad for _, proxy in run.proxies)]
 
     def _refuse_changed_weights(self) -> None:

@@ -85,13 +85,14 @@ def take_step(run: Run) -> Tensor:
 def encode(run: Run, tower: Tower) -> Replay:
     """Cache each micro-batch's output, and return the way to replay them."""
     tower.begin(run.state.mark(first=tower is run.towers[0]))
-    if replay_by_layers := _batchnorm.encode(run, tower):  # The same phases, at each BatchNorm.
-        return replay_by_layers
-    batches = run.arrivals(tower, skip=widening.encode(run, tower))
-    for batch, inputs in run.track(tower.feed(batches), "encode", tower.source):
-        run.first_pass(tower, batch, inputs)
+    replay_by_layers = _batchnorm.encode(run, tower)  # The same phases, at each BatchNorm.
+    if replay_by_layers is None:
+        batches = run.arrivals(tower, skip=widening.encode(run, tower))
+        for batch, inputs in run.track(tower.feed(batches), "encode", tower.source):
+            run.first_pass(tower, batch, inputs)
+    run.end_first_pass(tower)
     pad(run, tower, backward=False)
-    return partial(replay, run, tower)
+    return replay_by_layers or partial(replay, run, tower)
 
 
 def backpropagate(

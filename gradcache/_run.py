@@ -97,6 +97,7 @@ class Run:
             b for module in self.state.modules for b in module._buffers.values() if b is not None
         )
         self.budget = Budget(limit if self.training else None, chain(self.state.leaves, buffers))
+        self.is_deferred = False  # If so, anything can happen before the replay.
         self.is_rehearsal = False  # If so, it is undone at the end, and any values will do.
         self.stash = Stash(options.offload)
 
@@ -157,7 +158,10 @@ class Run:
                     "and for `.detach()`, `.item()` or `torch.no_grad()` in the model or the "
                     "loss. To evaluate without gradients, call `step` under `torch.no_grad()`."
                 )
-            refuse_side_channels(self.state.survey([loss], clock).borrowed, self.towers, clock)
+            graph = self.state.survey([loss], clock)
+            refuse_side_channels(graph.borrowed, self.towers, clock)
+            if self.ranks.sharded:
+                self.ranks.sharded.refuse_unreduced_reads(graph)
         self.ranks.meet("the loss's gradient")
         return loss
 
@@ -178,7 +182,7 @@ class Run:
         outputs, structure = tower.call(batch, inputs)
         tower.latents.add(outputs, structure)
         if not self.training:
-            if batch.index > 0:  # The first may serve as padding.
+            if batch.index > 0 and not tower.unpacking.is_packed:  # Or it may be called again.
                 batch.inputs = []  # Nothing will be replayed.
             return
         if tower.is_novel(batch):
@@ -187,6 +191,13 @@ class Run:
                 refuse_unseen_batch_norm(graph, batch.clock)
         if not self.ranks.in_lockstep:
             self.budget.keep(batch, outputs, outputs, kind)
+
+    def end_first_pass(self, tower: Tower) -> None:
+        if tower.unpacking.needs_sample(list(tower.latents.columns.values())):
+            random = self.state.random.capture()
+            self.ranks.keep_step("a forward")
+            tower.sample_untrimmed()
+            self.state.random.restore(random)
 
     def track(
         self, items: Iterable[T], label: str, like: Any, unit: str = "micro-batch"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from gradcache import _tree
+from gradcache._batches import per_sample
 from gradcache._cache.latents import Latents
 from gradcache._cache.unpacking import Unpacking
 from gradcache._calling import call_model
@@ -112,7 +113,7 @@ class Tower:
 
     def _record(self, batch: Any, stash: Stash | None) -> MicroBatch:
         leaves, structure = _tree.flatten(batch)
-        self.unpacking.note_inputs(leaves)
+        self.unpacking.note(leaves)
         shapes = tuple(
             [leaf.shape for leaf in leaves if type(leaf) is Tensor and not leaf.is_nested]
         )
@@ -144,10 +145,8 @@ class Tower:
             output = self.forward(self.model, _tree.unflatten(inputs, batch.structure))
         if batch.protect and torch.is_grad_enabled():
             batch.protect = any(x._version for x in inputs if isinstance(x, Tensor))
-        leaves, structure = _tree.flatten(output)
-        self.unpacking.note_outputs(inputs, leaves)
         inputs.clear()
-        return leaves, structure
+        return _tree.flatten(output)
 
     def is_novel(self, batch: MicroBatch) -> bool:
         """Whether the graph just made is worth a survey: the model may have taken another path.
@@ -158,6 +157,30 @@ class Tower:
         is_known = size in self._graph_sizes and batch.index > 1
         self._graph_sizes.add(size)
         return not is_known
+
+    def sample_untrimmed(self) -> None:
+        """Call the model on up to two short rows at their original width, for `unpacking`."""
+        batch = self.batches[-1]
+        whole = _tree.unflatten(self.unpacking.untrimmed(batch.leaves()), batch.structure)
+        rows = per_sample.count(whole)
+        (few,) = per_sample.cut(whole, rows, [min(2, rows)], list(range(min(2, rows))))
+        norms = [m for m in self.reach.modules if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        with torch.no_grad():
+            self.unpacking.sample = _tree.flatten(self._call_aside(few, norms))[0]
+
+    def _call_aside(self, batch: Any, in_eval_mode: list[Any]) -> Any:
+        """A call that is no part of either pass, and leaves the buffers as they are."""
+        leaves, structure = _tree.flatten(batch)
+        modes, buffers = [module.training for module in in_eval_mode], Buffers(self.reach.modules)
+        try:
+            for module in in_eval_mode:
+                module.training = False
+            inputs = transfer.load(leaves, self.device, protect=True)
+            return self.forward(self.model, _tree.unflatten(inputs, structure))
+        finally:
+            buffers.restore()
+            for module, mode in zip(in_eval_mode, modes, strict=True):
+                module.training = mode
 
     def join(self) -> Any:
         return self.latents.join([batch.rows for batch in self.batches], self.unpacking.arrange)
@@ -172,17 +195,7 @@ class Tower:
         rest = iter(self.source)
         for first in rest:
             self.source = chain([first], rest)
-            leaves, structure = _tree.flatten(first)
-            modes, buffers = [module.training for module in modules], Buffers(modules)
-            try:
-                for module in modules:
-                    module.training = False
-                inputs = transfer.load(leaves, self.device, protect=True)
-                self.forward(self.model, _tree.unflatten(inputs, structure))
-            finally:
-                buffers.restore()
-                for module, mode in zip(modules, modes, strict=True):
-                    module.training = mode
+            self._call_aside(first, modules)
             return
 
 

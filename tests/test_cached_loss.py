@@ -181,3 +181,26 @@ def test_without_gradients_and_with_an_automatic_size():
     cached_loss(model, split(x, "auto"), coupled).backward()
     coupled(twin(x)).backward()
     assert_same(model, twin)
+
+
+def test_what_was_frozen_at_the_call_gets_no_gradient():
+    model, x = mlp(), data(6, 4)
+    twin = copy.deepcopy(model)
+    for net, run in (
+        (model, lambda: cached_loss(model, split(x, 2), coupled)),
+        (twin, lambda: coupled(twin(x))),
+    ):
+        net[2].requires_grad_(False)
+        loss = run()
+        net[2].requires_grad_(True)
+        loss.backward()
+    assert model[2].weight.requires_grad
+    assert_same(model, twin)
+
+
+def test_an_input_overwritten_before_the_backward_pass_is_caught():
+    model, x = mlp(*(nn.Linear(6, 6) for _ in range(12))), data(12, 4)
+    loss = cached_loss(model, split(x, 2), coupled)
+    x.normal_()
+    with pytest.raises(GradCacheError, match="did not repeat"):
+        loss.backward()

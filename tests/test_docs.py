@@ -1,4 +1,4 @@
-"""Every Python block of the manual runs, each page top to bottom, and every link leads somewhere."""
+"""Every Python block of the manual runs, each page top to bottom, and every link works."""
 
 import inspect
 import re

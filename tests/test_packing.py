@@ -123,7 +123,7 @@ def test_pieces_may_be_shuffled_pickled_and_come_from_two_batches():
     pieces = split(first, tokens=9)[::-1] + pickle.loads(pickle.dumps(split(second, tokens=9)))
     assert_matches(
         encoder(),
-        [dict(piece) for piece in pieces],
+        [{k: v.to("cpu", copy=True) for k, v in piece.items()} for piece in copy.deepcopy(pieces)],
         coupled,
         lambda twin: coupled(torch.cat([pooled(twin, first), pooled(twin, second)])),
         forward=pooled,
@@ -164,3 +164,38 @@ def test_what_cannot_be_put_back_is_refused():
         split(data(4, 3))
     with pytest.raises(GradCacheError, match="at least 1"):
         split(text([2]), tokens=0)
+
+
+@pytest.mark.parametrize("lengths", [[3, 12, 2, 8], [5] * 4])
+def test_labels_made_and_shifted_in_forward(lengths):
+    batch = text(lengths)
+
+    def forward(model, b):
+        tokens, mask = tokens_of(model, b)
+        labels = (b["input_ids"] % WIDTH).masked_fill(mask == 0, -100)
+        return tokens[:, :-1], labels[:, 1:], mask[:, 1:]
+
+    def loss(tokens, labels, mask):
+        assert labels.shape == (4, 13)
+        return F.cross_entropy(tokens.transpose(1, 2), labels)
+
+    pieces = split(batch, tokens=5)
+    assert_matches(
+        encoder(), pieces, loss, lambda twin: loss(*forward(twin, batch)), forward=forward
+    )
+
+
+def test_a_fixed_size_is_told_from_a_length_that_happens_to_equal_it():
+    batch = text([4] * 4)
+
+    def forward(model, b):
+        tokens, mask = tokens_of(model, b)
+        return pooled(model, b).view(-1, 4, 2), tokens.square().cumsum(2)[..., 2], mask
+
+    def loss(vectors, scores, mask):
+        return coupled(vectors.sum(1) / vectors.shape[1]) * (scores * mask).mean()
+
+    pieces = split(batch, tokens=8)
+    assert_matches(
+        encoder(), pieces, loss, lambda twin: loss(*forward(twin, batch)), forward=forward
+    )

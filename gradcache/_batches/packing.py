@@ -14,12 +14,23 @@ from gradcache._errors import UsageError
 
 MASK = "attention_mask"
 _TOKEN_KEYS = {MASK, "input_ids", "token_type_ids", "position_ids", "inputs_embeds"}
-_TAG = "_gradcache_origin"
+_COPIES = {
+    "to",
+    "cpu",
+    "cuda",
+    "pin_memory",
+    "clone",
+    "contiguous",
+    "detach",
+    "long",
+    "int",
+    "bool",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """Where a packed tensor came from. It rides on the tensor, so it survives a new container."""
+    """Where a packed tensor came from."""
 
     batch: Any
     key: int  # Tells one call of `split` from another.
@@ -31,8 +42,33 @@ class Origin:
         return Origin, (None, self.key, self.rows, self.width, self.padding)
 
 
+class Packed(Tensor):
+    """A trimmed tensor that knows its origin, and hands that on to its copies.
+
+    Without it the loss would see sorted rows. So it must survive `.to(device)` and a new container.
+    """
+
+    origin: Origin
+
+    @staticmethod
+    def of(tensor: Tensor, origin: Origin) -> "Packed":
+        packed = tensor.as_subclass(Packed)
+        packed.origin = origin
+        return packed
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            origin = origin_of(args[0]) if getattr(func, "__name__", "") in _COPIES else None
+            return result if origin is None else Packed.of(result, origin)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
+
+
 def origin_of(leaf: Any) -> Origin | None:
-    return getattr(leaf, _TAG, None) if isinstance(leaf, Tensor) else None
+    return getattr(leaf, "origin", None) if type(leaf) is Packed else None
 
 
 def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
@@ -114,8 +150,8 @@ def _trim(value: Any, origin: Origin, trims: Iterator[tuple[int, dict[str, Any]]
     width, paddings = next(trims)
     trimmed = dict(value)
     for key, padding in paddings.items():
-        trimmed[key] = value[key][:, :width].contiguous()
-        setattr(trimmed[key], _TAG, replace(origin, width=value[key].shape[1], padding=padding))
+        own = replace(origin, width=value[key].shape[1], padding=padding)
+        trimmed[key] = Packed.of(value[key][:, :width].contiguous(), own)
     return _tree.build(type(value), keys, list(trimmed.values()))
 
 

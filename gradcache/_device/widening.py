@@ -67,6 +67,7 @@ def _is_candidate(run: Run, tower: Tower) -> bool:
         return False
     if (
         not run.training
+        or run.is_deferred
         or run.budget.limit is not None
         or run.ranks.sharded
         or not isinstance(source, (list, tuple))

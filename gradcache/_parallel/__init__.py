@@ -92,18 +92,18 @@ class Ranks:
 
     def as_output(self, loss: Tensor) -> Tensor:
         """For a loss that is backpropagated later: DDP reduces then, as after its own forward."""
-        for wrapper in self.wrappers:
+        for wrapper in filter(ddp.can_reduce, self.wrappers):
             if wrapper is not self.enclosing:
                 loss = ddp.as_output(wrapper, loss)
         return loss
 
-    def reduce_outside(self, leaves: list[Tensor]) -> None:
-        """The rest of what `as_output` leaves to the wrappers."""
-        outside = self._outside(leaves)
-        averaging.align(self.group, outside)
+    def reduce_outside(self, leaves: list[Tensor]) -> list[Tensor]:
+        """The rest of what `as_output` leaves to the wrappers. Returns what no rank has used."""
+        unused, outside = averaging.align(self.group, leaves), self._outside(leaves)
         if self.sharded:
             self.sharded.finish()
         averaging.average(self.group, [leaf.grad for leaf in outside if leaf.grad is not None])
+        return unused
 
     def reduce(self, leaves: list[Tensor], gradients: Gradients) -> None:
         """Average the gradients, unless the user has switched that off in order to accumulate."""
@@ -114,7 +114,7 @@ class Ranks:
             self.sharded.finish()
         if not syncs:
             return
-        for wrapper in self.wrappers:
+        for wrapper in filter(ddp.can_reduce, self.wrappers):
             ddp.reduce(wrapper)
         for leaf in unused:
             leaf.grad = None  # DDP leaves zeros, and weight decay would act on those.
@@ -123,5 +123,7 @@ class Ranks:
 
     def _outside(self, leaves: list[Tensor]) -> list[Tensor]:
         """The leaves that no wrapper averages, such as the loss's."""
-        inside = {leaf for wrapper in self.wrappers for leaf in wrapper.module.parameters()}
-        return [leaf for leaf in leaves if leaf not in inside]
+        wrappers = filter(ddp.can_reduce, self.wrappers)
+        inside = {leaf for wrapper in wrappers for leaf in ddp.registered(wrapper)}
+        ignored = {p for wrapper in self.wrappers for p in ddp.ignored(wrapper)}
+        return [leaf for leaf in leaves if leaf not in inside and leaf not in ignored]

@@ -7,6 +7,7 @@ the others waiting; a static graph asserts; and the last replay may miss paramet
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ def refuse_unsupported(wrapper: DistributedDataParallel) -> None:
 
 
 _bypassed: list[DistributedDataParallel] = []
+_registered: WeakKeyDictionary[DistributedDataParallel, list[Tensor]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -61,9 +63,45 @@ def as_forward(wrapper: DistributedDataParallel, call: Callable[[], Tensor]) -> 
     return as_output(wrapper, output)
 
 
+def registered(wrapper: DistributedDataParallel) -> list[Tensor]:
+    """The parameters that were trainable when it was made. It reduces no others."""
+    if wrapper not in _registered:
+        buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+        _registered[wrapper] = [p for bucket in buckets for p in bucket.parameters()]
+    return _registered[wrapper]
+
+
+def ignored(wrapper: DistributedDataParallel) -> list[Tensor]:
+    """The parameters that the user has told it to leave alone, because each rank has its own."""
+    return [
+        p for name, p in wrapper.module.named_parameters() if name in wrapper.parameters_to_ignore
+    ]
+
+
+def can_reduce(wrapper: DistributedDataParallel) -> bool:
+    """It would wait for the gradient of a parameter that has been frozen since."""
+    flags = [parameter.requires_grad for parameter in registered(wrapper)]
+    return any(flags) and (
+        all(flags) or (wrapper.find_unused_parameters and not wrapper.static_graph)
+    )
+
+
+def keep_none(unused: list[Tensor]) -> None:
+    """From inside a backward pass: drop the zeros that DDP will give these when it ends."""
+
+    def drop() -> None:
+        for leaf in unused:
+            if leaf.grad is not None and not leaf.grad.to_dense().any():
+                leaf.grad = None
+
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    if unused:
+        queue(lambda: queue(drop))  # Twice, to come after DDP's own callback.
+
+
 def reduce(wrapper: DistributedDataParallel) -> None:
     """Average what is in `.grad` through DDP's own buckets, so that communication hooks apply."""
-    parameters = [p for p in wrapper.module.parameters() if p.requires_grad]
+    parameters = [p for p in registered(wrapper) if p.requires_grad]
     sparse = {
         module.weight
         for module in wrapper.module.modules()

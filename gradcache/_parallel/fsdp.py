@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from gradcache._errors import InexactError
+from gradcache._model.graphs import Graph
 
 
 class Sharded:
@@ -54,6 +55,15 @@ class Sharded:
         return hasattr(leaf, "device_mesh") or any(
             leaf is getattr(parameter, "_unsharded_param", None) for parameter in parameters
         )
+
+    @staticmethod
+    def refuse_unreduced_reads(graph: Graph) -> None:
+        is_read = any(hasattr(leaf, "device_mesh") for leaf in graph.leaves)
+        if is_read and any(getattr(node, "grad_placements", ()) is None for node in graph.nodes):
+            raise InexactError(
+                "The loss reads a sharded parameter with plain full_tensor(), which does not "
+                'reduce its gradient. Use full_tensor(grad_placements=[Partial("avg")]).'
+            )
 
     def prepare(self) -> None:
         """Put the parameters in the form that the step will see."""

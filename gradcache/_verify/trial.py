@@ -122,6 +122,7 @@ class Trial:
             leaves, structure = tower.call(batch, inputs)
             tower.latents.add(leaves, structure)
             outputs.append(leaves)
+        run.end_first_pass(tower)
         tower.join()  # Checks the outputs, and finds out which are shared.
         joined = list(outputs[-1])
         for position, column in tower.latents.columns.items():

@@ -1,4 +1,4 @@
-"""Finds a loss in which one example's term depends on other examples."""
+"""Finds a forward or a loss in which one example's term depends on other examples."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,29 @@ from gradcache._batches import per_sample
 from gradcache._cache.checks import fetch, tolerance
 from gradcache._calling import call_loss
 from gradcache._errors import InexactError
+from gradcache._state.generators import Randomness
+
+
+def refuse_coupled_forward(call: Callable[[list[int]], Any], rows: int, random: Randomness) -> None:
+    """`call(order)` runs the model on those rows. If the last is replaced, no other may move."""
+    outputs = []
+    with torch.no_grad():
+        for order in (list(range(rows)), [*range(rows - 1), 0]):
+            try:
+                outputs.append([x for x in _tree.flatten(call(order))[0] if isinstance(x, Tensor)])
+            finally:
+                random.restore(random.start)
+    for first, second in zip(*outputs, strict=True):
+        allowed = tolerance([first.dtype], first.device)
+        kept = slice(rows - 1) if first.shape[:1] == (rows,) else ...
+        first, second = first[kept].cpu().double(), second[kept].cpu().double()
+        if first.shape != second.shape or (first - second).norm() > allowed * first.norm():
+            raise InexactError(
+                "An output of the forward depends on several examples, so clipping each example "
+                "does not give the reported epsilon. Return one row for each example, such as "
+                "logits and labels, and leave the mean to `loss_fn`. For negatives or other "
+                "mixing, use gradcache.integrations.opacus.group_step."
+            )
 
 
 class CouplingCheck:
@@ -22,10 +45,13 @@ class CouplingCheck:
     def __init__(self, loss_fn: Callable[..., Tensor], is_mean: bool) -> None:
         self._loss_fn, self._is_mean = loss_fn, is_mean
         self._previous: Any = None
+        self._trainable: list[int] = []
         self._faults: dict[torch.device, Tensor] = {}
 
     def add(self, outputs: Any) -> None:
         current = _tree.map_tensors(lambda x: x.detach().clone(), outputs)
+        leaves = _tree.flatten(outputs)[0]
+        self._trainable = [i for i, x in enumerate(leaves) if getattr(x, "requires_grad", False)]
         together = None if self._previous is None else per_sample.join([self._previous, current])
         if together is not None:
             self._compare(together, [self._previous, current])
@@ -57,12 +83,10 @@ class CouplingCheck:
             self._faults[fault.device] = self._faults.get(fault.device, fault) | fault
 
     def _summed(self, outputs: Any) -> tuple[Tensor, list[Tensor]]:
-        """The loss as a sum, and its gradient for each real-valued output."""
+        """The loss as a sum, and its gradient for each trainable output."""
         leaves, structure = _tree.flatten(outputs)
         real = {
-            position: leaf.detach().requires_grad_()
-            for position, leaf in enumerate(leaves)
-            if isinstance(leaf, Tensor) and leaf.is_floating_point()
+            position: leaves[position].detach().requires_grad_() for position in self._trainable
         }
         given = [real[i].clone() if i in real else leaf for i, leaf in enumerate(leaves)]
         loss = call_loss(self._loss_fn, _tree.unflatten(given, structure)).reshape(())

@@ -22,8 +22,9 @@ from gradcache._model.reach import Reach
 from gradcache._process_group import Group
 from gradcache._refusals.models import allowing_opacus
 from gradcache._state.buffers import Buffers
+from gradcache._state.generators import Randomness
 from gradcache._tower import Forward
-from gradcache.integrations._coupling import CouplingCheck
+from gradcache.integrations._coupling import CouplingCheck, refuse_coupled_forward
 from gradcache.integrations._extras import needs_extra
 
 with needs_extra("opacus"):
@@ -59,13 +60,25 @@ def per_example_step(
         rows, is_mean = _count(batch), model.loss_reduction == "mean"
         device = optimizer.params[0].device
         total, coupling = torch.zeros((), device=device), CouplingCheck(loss_fn, is_mean)
-        for piece in split(batch, micro_batch) if rows else ():
+
+        def call(piece: Any) -> Any:
             leaves, structure = _tree.flatten(piece)
-            inputs = _tree.unflatten(transfer.load(leaves, device, protect=False), structure)
-            outputs = (forward or call_model)(model, inputs)
+            inputs = _tree.unflatten(transfer.load(leaves, device, protect=True), structure)
+            return (forward or call_model)(model, inputs)
+
+        pieces = split(batch, micro_batch) if rows else []
+        if rows > 1:
+            refuse_coupled_forward(
+                lambda order: call(*per_sample.cut(batch, rows, [len(order)], order)),
+                max(2, _count(pieces[0])),
+                Randomness(Reach(model, forward).generators, [device]),
+            )
+        for piece in pieces:
+            outputs = call(piece)
             coupling.add(outputs)
             loss = call_loss(loss_fn, outputs)
             loss.backward()
+            _require_one_gradient_each(optimizer, _count(piece))
             total = total + loss.detach() * (_count(piece) / rows if is_mean else 1)
             _clip_and_add(optimizer)
         coupling.conclude()
@@ -194,6 +207,16 @@ def _assign(rows: int, groups: int, assignment: Tensor | None, generator: Any) -
     for row, number in enumerate(numbers):
         members[int(number)].append(row)
     return members
+
+
+def _require_one_gradient_each(optimizer: Any, rows: int) -> None:
+    for grads in optimizer.grad_samples:
+        if len(grads) != rows:
+            raise InexactError(
+                f"Opacus made {len(grads)} gradients for {rows} examples, so an example would be "
+                "clipped in several parts. Do not stack views along dimension 0: call the model "
+                "once for each."
+            )
 
 
 def _clear(optimizer: Any) -> None:

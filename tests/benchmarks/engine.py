@@ -26,8 +26,13 @@ def large_samples(rounds):
     def encode(batch, copy=False):
         return encode_pair(model, [part.to(DEVICE, copy=copy) for part in batch])
 
+    def deferred():
+        batches = gradcache.split(whole, 2)
+        gradcache.cached_loss(model, batches, loss_fn, forward=encode_pair).backward()
+
     methods = {
         "gradcache": partial(split_step, model, whole, loss_fn, forward=encode_pair),
+        "gradcache, `cached_loss`": deferred,
         **rivals.loops(encode, batches, loss_fn),
         FULL: lambda: loss_fn(*encode(whole)).backward(),
         two: lambda: loss_fn(*encode(batches[0], True)).backward(),

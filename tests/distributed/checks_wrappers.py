@@ -8,6 +8,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.tensor import Partial
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
@@ -175,7 +176,8 @@ def check_cached_loss(rank, world):
 
     for wrap in WRAPPERS:
         train(rank, world, wrap, all_used, ours, plain)
-    train(rank, world, WRAPPERS[1], TwoTowers, ours, plain)
+    for wrap in WRAPPERS[:2]:
+        train(rank, world, wrap, TwoTowers, ours, plain)
     for wrap in WRAPPERS[:5]:
         train(rank, world, wrap, partial(all_used, nn.BatchNorm1d(6)), ours, plain)
 
@@ -203,6 +205,46 @@ def check_cached_loss_inside_the_wrappers_forward(rank, world):
         return vicreg(*twin(a, b)[:2], twin.log_scale.sum())
 
     train(rank, world, wrap, partial(TwoTowers, nn.BatchNorm1d(6)), ours, plain)
+
+
+def check_freezing_and_unfreezing_after_wrapping(rank, world):
+    def deferred(model, a, b):
+        (loss := cached_loss(model, split((a, b), 2), CLIPLoss())).backward()
+        return loss.detach()
+
+    for frozen_later in (False, True):
+
+        def make(frozen_later=frozen_later):
+            model = all_used()
+            model.left.requires_grad_(not frozen_later)
+            return model
+
+        def late(wrap, model, frozen_later=frozen_later):
+            model.left.requires_grad_(frozen_later)
+            wrapped = wrap(model)
+            model.left.requires_grad_(not frozen_later)
+            return wrapped
+
+        for wrap in WRAPPERS[:3]:
+            for ours in (default_step, deferred):
+                train(rank, world, partial(late, wrap), make, ours)
+
+
+def check_a_sharded_parameter_in_the_loss(rank, world):
+    def ours(model, a, b, **placements):
+        def loss(a, b, scale):
+            weight = model.left[0].weight.full_tensor(**placements)
+            return CLIPLoss()(a @ weight[:3, :3], b, scale)
+
+        return step(model, split((a, b), 2), loss)
+
+    def plain(twin, a, b):
+        a, b, scale = twin(a, b)
+        return dense_clip(a @ twin.left[0].weight[:3, :3], b, scale)
+
+    train(rank, world, shard, ours=partial(ours, grad_placements=[Partial("avg")]), plain=plain)
+    with pytest.raises(GradCacheError, match="plain full_tensor"):
+        ours(shard(TwoTowers()), *data(2, 4, 4))
 
 
 def check_memory_and_automatic_sizes(rank, world):

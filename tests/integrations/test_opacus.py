@@ -196,3 +196,29 @@ def test_a_short_private_run_learns_on_digits():
     epsilon = engine.get_epsilon(1e-4)
     print(f"own half ranked above another: {before:.1%} -> {accuracy():.1%}, epsilon {epsilon:.1f}")
     assert accuracy() > before + 0.15 and epsilon < 8
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda m, b: m(b[0].repeat(4, 1)).view(4, -1, 3).mean(0), "several parts"),
+        (lambda m, b: (m(b[0]) @ m(b[1]).T).logsumexp(1), "several examples"),
+        (lambda m, b: m(b[0]).mean(), "several examples"),
+    ],
+)
+def test_coupling_in_the_forward_is_refused(forward, message):
+    model, optimizer, _, engine = private(mlp(nn.Dropout(0.2)), 1.0)
+    with pytest.raises(GradCacheError, match=message):
+        per_example_step(
+            model, tuple(data(2, 8, 4)), torch.mean, optimizer, micro_batch=4, forward=forward
+        )
+    assert engine.accountant.history == []
+
+
+def test_dropout_and_weights_for_each_example_are_no_coupling():
+    model, optimizer, _, engine = private(mlp(nn.Dropout(0.2)), 1.0)
+    batch, loss = (data(8, 4), *data(2, 8, 3).sigmoid()), F.binary_cross_entropy_with_logits
+    per_example_step(
+        model, batch, loss, optimizer, micro_batch=3, forward=lambda m, b: (m(b[0]), *b[1:])
+    )
+    assert len(engine.accountant.history) == 1
