@@ -73,10 +73,16 @@ def test_the_faulty_micro_batch_is_named(fault, message):
         )
 
 
-def test_a_loader_that_reuses_its_tensor_is_caught():
+@pytest.mark.parametrize("layers", [[], [nn.BatchNorm1d(6)]])
+def test_a_loader_that_reuses_its_tensor_is_caught(layers):
     reused = data(2, 4)
     with pytest.raises(GradCacheError, match="reuses one tensor"):
-        step(mlp(), (reused.normal_() for _ in range(3)), coupled)
+        step(mlp(*layers), (reused.normal_()[:] for _ in range(3)), coupled)
+
+
+def test_a_loader_may_fill_one_tensor_part_by_part():
+    whole = data(6, 4)
+    assert step(mlp(), (piece.normal_() for piece in whole.split(2)), coupled).isfinite()
 
 
 def test_rounding_noise_is_no_alarm():

@@ -4,7 +4,8 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from gradcache._errors import InexactError
-from gradcache._model.batch_statistics import uses_batch_statistics
+from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
+from gradcache._model.reach import Reach
 from gradcache._tower import Tower
 
 MICRO = 'Or accept the statistics of each micro-batch with batch_norm="micro".'
@@ -18,7 +19,7 @@ def refuse_out_of_reach(tower: Tower) -> None:
                 f"BatchNorm inside TorchScript cannot be made exact. Pass the eager model. {MICRO}"
             )
         is_spread = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
-        if is_spread and any(map(uses_batch_statistics, module.modules())):
+        if is_spread and may_use_batch_statistics(Reach(module)):
             raise InexactError(
                 "BatchNorm inside nn.DataParallel on several GPUs cannot be made exact. Pass "
                 f"`model.module`, or use DistributedDataParallel. {MICRO}"

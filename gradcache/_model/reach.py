@@ -31,7 +31,13 @@ class Reach:
     @property
     def devices(self) -> set[torch.device]:
         buffers = (b for module in self.modules for b in module._buffers.values() if b is not None)
-        return {tensor.device for tensor in (*self.leaves, *buffers)}
+        replicas = (
+            torch.device(module.src_device_obj.type, index)
+            for module in self.modules
+            if isinstance(module, nn.DataParallel)
+            for index in module.device_ids
+        )
+        return {*replicas, *(tensor.device for tensor in (*self.leaves, *buffers))}
 
     def _visit(self, value: Any, depth: int) -> None:
         if type(value) in weakref.ProxyTypes:  # It passes for its target, but cannot be hashed.

@@ -23,7 +23,7 @@ class Randomness:
 
     def __init__(self, generators: Iterable[Any], devices: Iterable[torch.device]) -> None:
         self._sources: list[Source] = []
-        self._devices = {torch.device("cpu"), torch.device("meta")}
+        self._devices: set[torch.device] = set()
         self.start: RandomState = []
         self._latest: RandomState = []
         self._moved: set[int] = set()  # The sources that anything has drawn from.
@@ -37,7 +37,7 @@ class Randomness:
             self.include(device)
 
     def include(self, device: torch.device) -> None:
-        if device not in self._devices:
+        if device not in self._devices and device.type not in ("cpu", "meta"):
             self._devices.add(device)
             module = torch.get_device_module(device)
             self._add(

@@ -213,6 +213,13 @@ def test_torchscript_is_refused():
         step(torch.jit.script(mlp(norm())), split(data(8, 4), 2), coupled)
 
 
+def test_data_parallel_on_several_devices_is_refused():
+    model = nn.DataParallel(mlp(norm()))
+    model.device_ids, model.src_device_obj = [0, 1], torch.device("cpu")
+    with pytest.raises(GradCacheError, match="DataParallel on several"):
+        step(model, split(data(8, 4), 2), coupled)
+
+
 def test_a_call_that_no_search_finds_is_refused():
     model = mlp(
         Apply(

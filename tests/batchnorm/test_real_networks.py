@@ -72,3 +72,23 @@ def test_twenty_steps_of_simclr_end_at_the_same_weights():
             optimizer.step()
     assert_same(model, twin, 1e-9)
     assert (model[0].weight - start).norm() > 0.1
+
+
+def test_efficientnet_with_its_random_layers_on():
+    model = models.efficientnet_b0(num_classes=8, stochastic_depth_prob=0.5).double()
+    batches, parameters = split(data(6, 3, 32, 32), 2), list(model.parameters())
+
+    def loss():
+        torch.manual_seed(1)
+        with traced():
+            return step(model, batches, loss_fn)
+
+    loss()
+    slope = torch.cat([p.grad.flatten() for p in parameters]).norm()
+    values = []
+    with torch.no_grad():
+        for distance in (1e-8, -2e-8):
+            for parameter in parameters:
+                parameter += distance * parameter.grad / slope
+            values.append(loss())
+    assert float(values[0] - values[1]) / 2e-8 == pytest.approx(float(slope), rel=1e-6)
