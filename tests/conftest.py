@@ -18,3 +18,8 @@ def seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+def pytest_ignore_collect(collection_path):
+    """The search for doctests would import the helpers, and one of them registers a device."""
+    return (collection_path.is_file() and not collection_path.name.startswith("test_")) or None
