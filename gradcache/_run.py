@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gradcache._arguments import make_towers
 from gradcache._cache.checks import ReplayCheck, check_latents
 from gradcache._calling import call_loss
-from gradcache._device import cudagraphs, cudnn
+from gradcache._device import cudagraphs, cudnn, heap
 from gradcache._device.budget import Budget, parse_memory
 from gradcache._errors import UsageError
 from gradcache._model import graphs
@@ -78,6 +78,7 @@ class Run:
                 f"`loss_fn` must be a function or a loss object, such as `CLIPLoss()`, but is "
                 f"{loss_fn!r:.60}."
             )
+        heap.retain_freed_memory()
         self.options = options
         self.loss_fn = loss_fn
         self.training = torch.is_grad_enabled()

@@ -1,5 +1,7 @@
 """One output of every micro-batch, end to end in a single tensor."""
 
+import functools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -32,13 +34,14 @@ class Pieces:
             self._block[:used] = old[:used]
         self.shapes.append(tensor.shape)
         self._ends.append(end)
-        self[len(self) - 1].copy_(tensor.detach())
+        self[len(self.shapes) - 1].copy_(tensor.detach())
 
     def __len__(self) -> int:
         return len(self.shapes)
 
     def __getitem__(self, index: int) -> Tensor:
-        return self._block[self._ends[index] : self._ends[index + 1]].view(self.shapes[index])
+        shape = self.shapes[index]
+        return self._block.as_strided(shape, _strides(shape), self._ends[index])
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
@@ -53,3 +56,8 @@ class Pieces:
         rows = self.flat().view(sum(shape[0] for shape in self.shapes), *self.shapes[0][1:])
         # Copy on write, so that a loss which only reads the latents costs no second copy.
         return torch._lazy_clone(rows) if rows.is_cpu or rows.is_cuda else rows.clone()
+
+
+@functools.lru_cache(maxsize=256)
+def _strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

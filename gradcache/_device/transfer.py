@@ -67,6 +67,8 @@ def has_copy_stream(device: torch.device) -> bool:
 def load(
     leaves: list[Any], device: torch.device | None, protect: bool, clone: Clone = Tensor.clone
 ) -> list[Any]:
+    if len(leaves) == 1:
+        return [_load(leaves[0], device, clone if protect else None)]
     loaded: dict[int, Any] = {}  # A tensor that appears twice stays one tensor.
     for leaf in leaves:
         if id(leaf) not in loaded:

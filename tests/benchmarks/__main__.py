@@ -12,8 +12,8 @@ from tests.benchmarks import engine, losses, page, text
 from tests.benchmarks.harness import DEVICE
 
 JOBS = {  # Each with its rounds on a CPU. An accelerator is quick enough for more.
-    "large-samples": (engine.large_samples, 3),
-    "resnet": (engine.resnet, 3),
+    "large-samples": (engine.large_samples, 11),
+    "resnet": (engine.resnet, 7),
     "minilm": (text.minilm, 2),
     "memory": (text.memory, 3),
     "scaling": (engine.scaling, 5),

@@ -85,7 +85,10 @@ def minilm(rounds):
     model = load_model()
     columns = tokenize(model, docstring_pairs(128))
     tokens, their_rows, their_tokens = best_settings(model, columns)
-    methods = {f"gradcache, `tokens={tokens}`": lambda: packed_step(model, columns, tokens)}
+    methods = {
+        f"gradcache, `tokens={budget}`": partial(packed_step, model, columns, budget)
+        for budget in (1024, tokens)
+    }
     for key, value in (
         ("mini_batch_size", ROWS),
         ("mini_batch_size", their_rows),
@@ -94,7 +97,7 @@ def minilm(rounds):
         methods[f"sentence-transformers, `{key}={value}`"] = partial(
             rivals.sentence_transformers, model, columns, **{key: value}
         )
-    reference = rivals.FULL, list(methods)[1]
+    reference = rivals.FULL, f"sentence-transformers, `mini_batch_size={ROWS}`"
     methods[rivals.FULL] = lambda: LOSS(*(embed(model, c) for c in columns)).backward()
     rows = compare(methods, model.parameters(), reference=reference, rounds=rounds)
     real = torch.cat([column["attention_mask"].flatten() for column in columns]).float().mean()
