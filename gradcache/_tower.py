@@ -72,7 +72,7 @@ class Tower:
         self.buffers: Buffers  # As this tower's first pass found them.
         self._once: list[Values] = []
         self._graph_sizes: set[int] = set()
-        self._yielded: list[tuple[weakref.ref[Tensor], int, int]] = []  # Base, offset, version.
+        self._yielded: list[tuple[weakref.ref[Tensor], Any, int]] = []  # Base, offset, version.
         self._materialize()
 
     def begin(self, buffers: Buffers) -> None:
