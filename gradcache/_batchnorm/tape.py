@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradcache import _tree
 from gradcache._batchnorm.intercept import Intercept, Sites
 from gradcache._batchnorm.site import Call, Site
+from gradcache._model.graphs import storage_key
 from gradcache._process_group import Retry
 from gradcache._state.autocast import autocast_dtype
 from gradcache._state.generators import Randomness
@@ -154,7 +155,7 @@ class Recorder(Intercept):
     def _batch_norm(self, site: Site, call: Call) -> Tensor:
         if call.input not in self._values:
             self._refuse("it applies BatchNorm to a tensor that does not come from its input")
-        self._running.update(map(_storage, call.running))
+        self._running.update(map(storage_key, call.running))
         self.tape.sites.append(site)
         self.tape.segments.append([])
         op = self._op(site.normalize, (call.input, call.weight, call.bias, call.eps), {})
@@ -187,7 +188,7 @@ class Recorder(Intercept):
             return result
 
         if tensors and not (results and _overlap(results[0], tensors[0])):  # More than a view.
-            self._consulted.update(_storage(t) for t in tensors if self._is_external(t))
+            self._consulted.update(storage_key(t) for t in tensors if self._is_external(t))
         if not results and not written:
             self._note_read(name, op, has_data, is_silent=result is None)
         elif not (written and self._counters.issuperset(written)):
@@ -269,11 +270,7 @@ def _version(tensor: Tensor) -> int:
 
 
 def _overlap(left: Tensor, right: Tensor) -> bool:
-    return _storage(left) == _storage(right)
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    return storage_key(left) == storage_key(right)
 
 
 def _is_metadata(name: str) -> bool:

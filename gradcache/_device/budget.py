@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import UsageError
-from gradcache._model.graphs import Graph, clock
+from gradcache._model.graphs import Graph, clock, storage_key
 from gradcache._stash.room import memory_room
 
 _UNITS = {"b": 1, **{f"{p}b": 1000**n for n, p in enumerate("kmgt", 1)}}
@@ -28,7 +28,7 @@ class Budget:
     def __init__(self, limit: int | None, resident: Iterable[Tensor]) -> None:
         self.limit = limit
         self.largest = 0  # The most bytes that one graph has held.
-        self._resident = {_address(t) for t in resident} if limit is not None else set()
+        self._resident = {storage_key(t) for t in resident} if limit is not None else set()
         self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._sizes: dict[Hashable, int] = {}
         self._held = self._clock = self._allocated = self._elements = 0
@@ -90,7 +90,7 @@ class Budget:
         nodes = (node for node in Graph(roots, since).nodes if node._sequence_nr() >= since)
         tensors = (*roots, *(tensor for node in nodes for tensor in _saved(node)))
         sizes = {
-            _address(tensor): _bytes_held(tensor)
+            storage_key(tensor): _bytes_held(tensor)
             for tensor in tensors
             if type(tensor) is Tensor and tensor.layout == torch.strided
         }
@@ -142,10 +142,6 @@ def _bytes_held(tensor: Tensor) -> int:
     """A view holds its base, but a slice of the user's data is not why that exists."""
     is_slice_of_data = tensor._base is not None and tensor._base.grad_fn is None
     return tensor.nbytes if is_slice_of_data else tensor.untyped_storage().nbytes()
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
 
 
 def _saved(node: Any) -> Iterator[Any]:

@@ -21,6 +21,11 @@ def clock() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def storage_key(tensor: Tensor) -> int:
+    """Equal for a tensor and its views, while they are alive."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
 class Graph:
     """One walk from `roots` to the leaves. `since` is the `clock()` from before they were made."""
 

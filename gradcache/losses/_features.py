@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import UsageError
+from gradcache._state.autocast import autocast_dtype
 
 Features = Tensor | tuple[Tensor, ...]
 
@@ -76,7 +77,7 @@ def score_dtype(sides: Iterable[Features]) -> torch.dtype:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Half-precision cosines are too coarse: at a scale of 100, bf16 logits are off by 0.2."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+    if autocast_dtype(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
 
