@@ -105,11 +105,8 @@ class _Pending:
                 "Under DDP, `cached_loss` cannot replay reentrant activation checkpointing. Pass "
                 "use_reentrant=False to the checkpoints, or use `step`."
             )
-        if ranks.sharded and ranks.sharded.is_gathered:
-            raise InexactError(
-                "Under FSDP, `cached_loss` cannot make BatchNorm exact. Use `step` or DDP, or "
-                'accept batch_norm="micro".'
-            )
+        if ranks.sharded and (problem := ranks.sharded.deferral_problem):
+            raise InexactError(f"`cached_loss` cannot be used: {problem}. Use `step`, or DDP.")
 
     def backward(self, grad: Tensor) -> list[Tensor | None]:
         run, state, ranks = self._run, self._run.state, self._run.ranks

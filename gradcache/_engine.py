@@ -78,7 +78,7 @@ def take_step(run: Run) -> Tensor:
         loss = run.evaluate_loss()
         value = loss.detach().clone()
         if run.training:
-            backpropagate(run, run.scaler.scale(loss) if run.scaler else loss, replays)
+            backpropagate(run, run.scale(loss), replays)
     return value
 
 
@@ -121,11 +121,11 @@ def replay(run: Run, tower: Tower) -> None:
     for batch, inputs in run.track(tower.feed(pending), "replay", pending):
         run.state.random.rewind(batch.random)
         cudagraphs.begin_call()
-        run.ranks.keep_step("a forward")
+        run.ranks.before_forward()
         outputs, structure = tower.call(batch, inputs)
         if not tower.is_repeatable:
             run.check.compare(tower.latents, batch.index, outputs, structure)
-        run.ranks.keep_step("a backward")
+        run.ranks.before_backward()
         shares = tower.latents.shares(batch.index, outputs, fill=run.ranks.in_lockstep)
         run.state.backward(*shares, last=is_final and batch is pending[-1])
         del outputs, shares  # With whatever part of the graph the backward pass did not free.

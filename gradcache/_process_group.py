@@ -38,7 +38,8 @@ class Group:
         """`group`, by default all ranks; None if there is only this process."""
         if not (dist.is_available() and dist.is_initialized()) or Group.is_alone():
             return None
-        group = dist.group.WORLD if group is None else group
+        # A failure must be sent where the others listen. DeepSpeed works on a copy of the world.
+        group = dist.group.WORLD if group is None or _is_like_world(group) else group
         return Group(group) if dist.get_world_size(group) > 1 else None
 
     @staticmethod
@@ -59,9 +60,10 @@ class Group:
     def device(self) -> torch.device:
         """Where small messages live."""
         accelerator = torch.accelerator.current_accelerator()
-        if accelerator is None or "gloo" in dist.get_backend(self.group):
+        if accelerator is None or "cpu:" in dist.get_backend_config(self.group):
             return torch.device("cpu")
-        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+        current = torch.device(accelerator.type, torch.accelerator.current_device_index())
+        return self.group.bound_device_id or current
 
     def meet(self, place: str, *numbers: int) -> list[list[int]]:
         """Wait for all ranks, and return each one's numbers. They must all be at this `place`."""
@@ -130,12 +132,19 @@ class Group:
     def _learn(self, own: BaseException | None) -> GradCacheError:
         """Swap descriptions of what went wrong, and make this rank's copy of the gravest."""
         reports: list[Any] = [None] * self.size
-        with self.communicating():
+        with self.communicating(), torch.accelerator.device_index(self.device.index):
             dist.all_gather_object(reports, None if own is None else _report(own), self.group)
         failures: list[Any] = [(rank, *report) for rank, report in enumerate(reports) if report]
         rank, kind, message = min(failures, key=lambda failure: issubclass(failure[1], Retry))
         prefix = "" if issubclass(kind, Retry) else f"Rank {rank} failed, so all ranks stopped. "
         return self.known(kind(prefix + message))
+
+
+def _is_like_world(group: Any) -> bool:
+    return group is dist.group.WORLD or (
+        dist.get_process_group_ranks(group) == list(range(dist.get_world_size()))
+        and dist.get_backend_config(group) == dist.get_backend_config()
+    )
 
 
 def _report(error: BaseException) -> tuple[type[GradCacheError], str]:

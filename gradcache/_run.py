@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from operator import length_hint
@@ -20,7 +20,11 @@ from gradcache._errors import UsageError
 from gradcache._model import graphs
 from gradcache._model.reach import Reach
 from gradcache._parallel import Ranks
-from gradcache._refusals.models import refuse_unseen_batch_norm, refuse_unsupported
+from gradcache._refusals.models import (
+    refuse_partitioned,
+    refuse_unseen_batch_norm,
+    refuse_unsupported,
+)
 from gradcache._refusals.side_channels import refuse_side_channels
 from gradcache._stash import Stash
 from gradcache._state.transaction import State
@@ -83,11 +87,12 @@ class Run:
         self.loss_fn = loss_fn
         self.training = torch.is_grad_enabled()
         self.scaler = options.scaler if options.scaler and options.scaler.is_enabled() else None
-        self.allows_overflow = self.scaler is not None  # It is the scaler's to find.
+        engine = self.ranks.engine
+        self.allows_overflow = bool(self.scaler or (engine and engine.scales_loss))  # They find it.
         self.towers = make_towers(model, batches, options.forward, options.device)
         self.has_towers = isinstance(model, (tuple, list))
         for tower in self.towers:
-            refuse_unsupported(tower)
+            refuse_unsupported(tower, self.ranks.owns)
         self.state = State(
             [*(tower.reach for tower in self.towers), Reach(loss_fn)],
             [tower.device for tower in self.towers if tower.device is not None],
@@ -106,8 +111,10 @@ class Run:
     def transaction(self) -> Iterator[None]:
         """Everything in here takes effect on all ranks, or is undone on all."""
         state, ranks = self.state, self.ranks
-        with ranks.aside(), state, closing(self):
-            ranks.begin_step()
+        with ranks.aside(), ExitStack() as stack:
+            ranks.begin_step(state.gradients)
+            stack.enter_context(state)
+            stack.callback(self.close)
             with ranks.together():
                 yield
                 if self.training and not self.is_rehearsal:
@@ -116,12 +123,13 @@ class Run:
             if self.is_rehearsal:
                 state.roll_back()
             elif self.training:
-                if ranks.group or ranks.wrappers or ranks.sharded:
+                if ranks.group or ranks.wrappers or ranks.sharded or ranks.engine:
                     ranks.reduce(self.replicated(state.gradients.leaves), state.gradients)
                 state.gradients.deliver()
 
     def survey(self, tower: Tower, batch: MicroBatch, outputs: list[Any]) -> graphs.Graph:
         graph = self.state.survey(outputs, batch.clock)
+        refuse_partitioned(graph.leaves, self.ranks.owns)
         cudnn.note_convolutions(tower, graph.nodes)
         return graph
 
@@ -133,7 +141,11 @@ class Run:
         """The trainable leaves that every rank has a copy of, in the same order: not its inputs."""
         inputs = [tensor for pair in self.proxies for tensor in pair]
         own = {x for x in graphs.Graph(inputs, since=0).leaves if not isinstance(x, nn.Parameter)}
-        return [leaf for leaf in leaves if leaf not in own and not hasattr(leaf, "device_mesh")]
+        owns = self.ranks.sharded.owns if self.ranks.sharded else lambda leaf: False
+        return [x for x in leaves if not (x in own or hasattr(x, "device_mesh") or owns(x))]
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return self.ranks.scale(self.scaler.scale(loss) if self.scaler else loss)
 
     @property
     def proxies(self) -> list[tuple[Tensor, Tensor]]:
@@ -160,9 +172,9 @@ class Run:
                     "loss. To evaluate without gradients, call `step` under `torch.no_grad()`."
                 )
             graph = self.state.survey([loss], clock)
-            refuse_side_channels(graph.borrowed, self.towers, clock)
             if self.ranks.sharded:
                 self.ranks.sharded.refuse_unreduced_reads(graph)
+            refuse_side_channels(graph.borrowed, self.towers, clock)
         self.ranks.meet("the loss's gradient")
         return loss
 
@@ -179,7 +191,7 @@ class Run:
         if self.budget.is_empty:
             cudagraphs.begin_call()
         self.state.record(batch, inputs)
-        self.ranks.keep_step("a forward")
+        self.ranks.before_forward()
         outputs, structure = tower.call(batch, inputs)
         tower.latents.add(outputs, structure)
         if not self.training:
@@ -196,7 +208,7 @@ class Run:
     def end_first_pass(self, tower: Tower) -> None:
         if tower.unpacking.needs_sample(list(tower.latents.columns.values())):
             random = self.state.random.capture()
-            self.ranks.keep_step("a forward")
+            self.ranks.before_forward()
             tower.sample_untrimmed()
             self.state.random.restore(random)
 

@@ -63,6 +63,8 @@ class Reach:
     def _children(self, value: Any) -> list[Any]:
         if isinstance(value, nn.Module):
             self.modules.append(value)
+            if type(value).__name__ == "DeepSpeedEngine":  # Not its optimizer's copies.
+                return [value.module]
             return [
                 *value._parameters.values(),
                 *value._modules.values(),
@@ -106,7 +108,12 @@ def _target(proxy: Any) -> Any:
 
 
 def _is_trainable_leaf(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor.is_leaf
+    if not tensor.requires_grad:
+        return False
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # A stale view of a weight that an optimizer has changed since.
+        return False
 
 
 def _is_torch(value: Any) -> bool:

@@ -17,7 +17,9 @@ from gradcache._errors import InexactError
 from gradcache._model.batch_statistics import may_use_batch_statistics
 from gradcache._model.reach import Reach
 from gradcache._parallel import averaging, ddp
-from gradcache._parallel.fsdp import Sharded
+from gradcache._parallel.deepspeed import Engine
+from gradcache._parallel.fsdp1 import Flattened
+from gradcache._parallel.fsdp2 import Sharded
 from gradcache._process_group import Group
 from gradcache._state.gradients import Gradients
 
@@ -28,9 +30,11 @@ class Ranks:
     def __init__(self, model: Any, forward: Any, loss_fn: Any, pool_statistics: bool) -> None:
         self.wrappers: list[DistributedDataParallel] = []
         self.enclosing: DistributedDataParallel | None = None  # Whose forward this call is inside.
-        self.sharded: Sharded | None = None
+        self.sharded: Sharded | Flattened | None = None
+        self.engine: Engine | None = None
         self.group: Group | None = None
         self._is_alone = Group.is_alone()
+        self._device_index: int | None = None
         if not (dist.is_available() and dist.is_initialized()):
             return
         reach = Reach(model, forward, loss_fn)
@@ -39,22 +43,33 @@ class Ranks:
         self.wrappers = [m for m in modules if isinstance(m, DistributedDataParallel)]
         for wrapper in self.wrappers:
             ddp.refuse_unsupported(wrapper)
-        self.sharded = Sharded.among(
-            reach.modules, pool_statistics and may_use_batch_statistics(reach)
-        )
+        pools = pool_statistics and may_use_batch_statistics(reach)
+        fsdp1, fsdp2 = (kind.among(reach.modules, pools) for kind in (Flattened, Sharded))
+        self.sharded, self.engine = fsdp1 or fsdp2, Engine.among(reach.modules)
+        kinds = sum(map(bool, (fsdp1, fsdp2, self.engine, self.wrappers)))
+        if (fsdp1 or self.engine) and kinds > 1:
+            raise InexactError(
+                "FSDP1 and DeepSpeed cannot share a step with another kind of wrapper. Wrap all "
+                "towers in the same way."
+            )
         if self.sharded and self._is_alone:
             raise InexactError(
                 'FSDP needs all ranks for every forward, but `verify` and split(batch, "auto") try '
                 "the model on one. Use them on an unsharded copy."
             )
         self.group = next(filter(None, self._groups(reach.modules, pool_statistics)), None)
+        if self.group and (kind := self.group.device.type) != "cpu":
+            # Messages go through the current device, which a script may have left at 0.
+            self._device_index = next(
+                (x.device.index for x in reach.leaves if x.device.type == kind), None
+            )
 
     def _groups(self, modules: list[nn.Module], pool_statistics: bool) -> Iterator[Group | None]:
         """Validation under DDP involves no other rank, unless the loss does."""
         if self.sharded:
             yield Group.of(self.sharded.process_group)
-        for wrapper in self.wrappers if torch.is_grad_enabled() else ():
-            yield Group.of(wrapper.process_group)
+        for wrapper in filter(None, (*self.wrappers, self.engine)):
+            yield Group.of(wrapper.process_group) if torch.is_grad_enabled() else None
         for module in modules:
             if callable(spanned := getattr(type(module), "_ranks", None)):  # One of our losses.
                 yield spanned(module)
@@ -66,27 +81,54 @@ class Ranks:
         """Whether every forward and backward communicates, so all ranks must make equally many."""
         return self.sharded is not None and not self.sharded.is_gathered
 
-    def together(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.group is None else self.group.together()
+    @property
+    def _hands_over(self) -> bool:
+        return self.engine is not None and not self._is_alone and torch.is_grad_enabled()
+
+    def owns(self, leaf: Tensor) -> bool:
+        """Whether FSDP or DeepSpeed takes care of this leaf's gradient."""
+        return any(wrapper and wrapper.owns(leaf) for wrapper in (self.sharded, self.engine))
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return self.engine.scale(loss) if self.engine and self._hands_over else loss
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        with self._on_device(), nullcontext() if self.group is None else self.group.together():
+            yield
+
+    def _on_device(self) -> Any:
+        return torch.accelerator.device_index(self._device_index)
 
     def meet(self, place: str, *numbers: int) -> list[list[int]]:
         return [list(numbers)] if self.group is None else self.group.meet(place, *numbers)
 
-    def keep_step(self, place: str, has_work: bool = True) -> bool:
+    def before_forward(self, has_work: bool = True) -> bool:
         """In lockstep, wait for the others. Returns whether any rank has work."""
-        return any(row[0] for row in self.meet(place, has_work)) if self.in_lockstep else has_work
+        if self.sharded is None or self.sharded.is_gathered:
+            return has_work
+        self.sharded.settle()
+        return any(row[0] for row in self.meet("a forward", has_work))
+
+    def before_backward(self) -> None:
+        if self.in_lockstep:
+            self.meet("a backward")
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """In here, calling a wrapper is calling the module inside it."""
-        with ExitStack() as stack:
+        with self._on_device(), ExitStack() as stack:
             for wrapper in self.wrappers:
                 stack.enter_context(ddp.bypassed(wrapper))
             if self.sharded:
                 stack.enter_context(self.sharded.managed())
+            if self.engine:
+                stack.enter_context(self.engine.bypassed())
             yield
 
-    def begin_step(self) -> None:
+    def begin_step(self, gradients: Gradients) -> None:
+        if self.engine and self._hands_over:
+            gradients.divert(self.engine.parameters)
         for wrapper in self.wrappers if torch.is_grad_enabled() else ():
             ddp.forget_static_graph(wrapper)
 
@@ -118,6 +160,8 @@ class Ranks:
             ddp.reduce(wrapper)
         for leaf in unused:
             leaf.grad = None  # DDP leaves zeros, and weight decay would act on those.
+        if self.engine:
+            self.engine.backward(gradients.collect(self.engine.parameters))
         outside = [leaf.grad for leaf in self._outside(leaves) if leaf.grad is not None]
         averaging.average(self.group, outside + gradients.set_aside())
 
@@ -126,4 +170,4 @@ class Ranks:
         wrappers = filter(ddp.can_reduce, self.wrappers)
         inside = {leaf for wrapper in wrappers for leaf in ddp.registered(wrapper)}
         ignored = {p for wrapper in self.wrappers for p in ddp.ignored(wrapper)}
-        return [leaf for leaf in leaves if leaf not in inside and leaf not in ignored]
+        return [x for x in leaves if not (x in inside or x in ignored or self.owns(x))]

@@ -6,7 +6,6 @@ the others waiting; a static graph asserts; and the last replay may miss paramet
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcache._errors import InexactError
+from gradcache._parallel.handover import loss_with_gradients
 
 
 def refuse_unsupported(wrapper: DistributedDataParallel) -> None:
@@ -111,7 +111,7 @@ def reduce(wrapper: DistributedDataParallel) -> None:
         if parameter.grad is None:
             zeros = torch.zeros_like(parameter)
             parameter.grad = zeros.to_sparse(1) if parameter in sparse else zeros
-    as_output(wrapper, _Touch.apply(*parameters)).backward()
+    as_output(wrapper, loss_with_gradients(parameters, [None] * len(parameters))).backward()
     forget_static_graph(wrapper)
 
 
@@ -123,16 +123,3 @@ def forget_static_graph(wrapper: DistributedDataParallel) -> None:
     if wrapper.static_graph and wrapper._static_graph_delay_allreduce_enqueued:
         wrapper.reducer._reset_state()
         wrapper._static_graph_delay_allreduce_enqueued = False
-
-
-class _Touch(torch.autograd.Function):
-    """Reaches every parameter in a backward pass, and adds nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
-        ctx.count = len(parameters)
-        return parameters[0].new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count

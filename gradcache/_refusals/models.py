@@ -1,21 +1,25 @@
 """Models whose gradient would be wrong, and that are refused."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from gradcache._errors import InexactError
 from gradcache._model.graphs import Graph
 from gradcache._tower import Tower
 
-_SHARDING = {"FullyShardedDataParallel": "FSDP1", "DeepSpeedEngine": "DeepSpeed"}
-
-
+_MARKS = {  # The attributes that wrappers leave on parameters.
+    "ds_id": "DeepSpeed",
+    "_hp_mapping": "DeepSpeed",
+    "param_idx_in_group": "DeepSpeed",
+    "_fsdp_flattened": "FSDP1",
+    "_is_flat_param": "FSDP1",
+}
 _opacus_allowed = ContextVar("opacus_allowed", default=False)
 
 
@@ -29,7 +33,7 @@ def allowing_opacus() -> Iterator[None]:
         _opacus_allowed.reset(token)
 
 
-def refuse_unsupported(tower: Tower) -> None:
+def refuse_unsupported(tower: Tower, is_managed: Callable[[Tensor], bool]) -> None:
     is_private = any(hasattr(leaf, "grad_sample") for leaf in tower.reach.leaves)
     if is_private and torch.is_grad_enabled() and not _opacus_allowed.get():
         raise InexactError(
@@ -37,10 +41,11 @@ def refuse_unsupported(tower: Tower) -> None:
             "give the reported epsilon, because one record changes every other record's term. Use "
             "`group_step` or `per_example_step` from gradcache.integrations.opacus."
         )
+    refuse_partitioned(tower.reach.leaves, is_managed)
     for module in tower.reach.modules:
-        if name := _foreign_wrapper(type(module)) or _partitioner(module):  # type: ignore[arg-type]
+        if _is_replicated(type(module)):  # type: ignore[arg-type]
             raise InexactError(
-                f"{name} reduces or frees gradients after each backward pass in a way that has not "
+                "replicate() reduces gradients after each backward pass in a way that has not "
                 "been shown to add up over replays. Use DistributedDataParallel, or FSDP2 "
                 "(torch.distributed.fsdp.fully_shard)."
             )
@@ -55,24 +60,24 @@ def refuse_unsupported(tower: Tower) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _foreign_wrapper(kind: Any) -> str | None:
+def _is_replicated(kind: Any) -> bool:
     """By name, so that nothing need be imported."""
-    for base in kind.__mro__:
-        if base.__name__ == "DDP" and base.__module__.startswith("torch.distributed._composable"):
-            return "replicate()"
-        if base.__name__ in _SHARDING:
-            return _SHARDING[base.__name__]
-    return None
+    return any(
+        base.__name__ == "DDP" and base.__module__.startswith("torch.distributed._composable")
+        for base in kind.__mro__
+    )
 
 
-def _partitioner(module: nn.Module) -> str | None:
+def refuse_partitioned(leaves: Iterable[Tensor], is_managed: Callable[[Tensor], bool]) -> None:
     """The module inside such a wrapper can be told by its parameters."""
-    for parameter in module._parameters.values():
-        if hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping"):
-            return "DeepSpeed"
-        if hasattr(parameter, "_fsdp_flattened"):
-            return "FSDP1"
-    return None
+    for leaf in leaves:
+        for mark in vars(leaf).keys() & _MARKS.keys():
+            if not is_managed(leaf):
+                raise InexactError(
+                    f"{_MARKS[mark]} reduces and frees this model's gradients, and the call does "
+                    "not reach its wrapper. Pass the outermost wrapper as the model, from your own "
+                    "loop. Under a trainer, use DistributedDataParallel."
+                )
 
 
 def refuse_unseen_batch_norm(graph: Graph, since: int) -> None:

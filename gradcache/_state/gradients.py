@@ -40,6 +40,8 @@ class Gradients:
         totals = [leaf.grad for leaf in leaves]
         self._reattach_hooks()
         self._put_back(leaves)
+        collected = set(leaves)
+        self._held_back = [leaf for leaf in self._held_back if leaf not in collected]
         return totals
 
     def _hold_back(self, leaf: Tensor) -> None:

@@ -16,9 +16,12 @@ from gradcache import GradCacheError, cached_loss, gather, split, step, verify
 from gradcache.losses import CLIPLoss
 from tests.distributed.training import (
     TwoTowers,
+    all_used,
+    assert_fails_everywhere,
     assert_same_state,
     default_step,
     dense_clip,
+    plain_step,
     shard,
     shares,
     train,
@@ -40,12 +43,6 @@ WRAPPERS = [
 
 def inner(model):
     return getattr(model, "module", model)
-
-
-def all_used(*middle):
-    model = TwoTowers(*middle)
-    del model.unused
-    return model
 
 
 def check_each_wrapper(rank, world):
@@ -154,11 +151,7 @@ def check_one_reduction_a_step_and_none_under_no_sync(rank, world):
 def check_plain_ddp_steps_may_come_in_between(rank, world):
     def ours(model, a, b):
         model.turn = not getattr(model, "turn", False)
-        if model.turn:
-            return default_step(model, a, b)
-        loss = CLIPLoss()(*model(a, b))
-        loss.backward()
-        return loss.detach()
+        return (default_step if model.turn else plain_step)(model, a, b)
 
     for wrap in WRAPPERS:
         train(rank, world, wrap, all_used, ours)
@@ -276,29 +269,6 @@ def check_validation_under_fsdp(rank, world):
         assert_close(default_step(shard(module), a[rows], b[rows]), dense_clip(*twin(a, b)))
 
 
-def faults(rank):
-    """Arguments for `step` that go wrong on rank 1 only, with what every rank is to be told."""
-    bad, calls = rank == 1, iter(range(1, 99))
-
-    def drifting(model, batch):
-        a, b, scale = model(*batch)
-        return a + bad * next(calls), b, scale
-
-    def interrupted(a, b, scale):
-        if bad:
-            raise KeyboardInterrupt("by the test")
-        return CLIPLoss()(a, b, scale)
-
-    a, b = data(2, 6, 4)
-    yield "NaN", {"batches": split((a * (torch.nan if bad else 1), b), 2)}
-    yield "did not repeat", {"forward": drifting}
-    yield "gradcache.split", {"batches": a if bad else split((a, b), 2)}
-    yield "no micro-batches", {"batches": [] if bad else split((a, b), 2)}
-    yield "rows", {"loss_fn": lambda a, b, scale: CLIPLoss()(a, b[bad:], scale)}
-    yield "scalar", {"loss_fn": lambda a, b, scale: CLIPLoss()(a, b, scale).repeat(1 + bad)}
-    yield "by the test", {"loss_fn": interrupted}
-
-
 def check_an_error_on_one_rank_is_raised_on_all_and_undone(rank, world):
     warnings.filterwarnings("ignore", "Exact BatchNorm")
     for wrap in (WRAPPERS[0], WRAPPERS[1], WRAPPERS[4], shard):
@@ -309,11 +279,7 @@ def check_an_error_on_one_rank_is_raised_on_all_and_undone(rank, world):
                 grads = [
                     p.grad if p.grad is None else whole(p.grad).clone() for p in model.parameters()
                 ]
-                with torch.random.fork_rng():
-                    for message, arguments in faults(rank):
-                        usual = {"batches": split(tuple(data(2, 6, 4)), 2), "loss_fn": CLIPLoss()}
-                        with pytest.raises((GradCacheError, KeyboardInterrupt), match=message):
-                            step(model, **usual | arguments)
+                assert_fails_everywhere(rank, model)
                 for name, value in inner(model).state_dict().items():
                     assert torch.equal(whole(value), before[name])
                 for parameter, grad in zip(model.parameters(), grads, strict=True):

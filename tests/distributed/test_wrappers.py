@@ -7,13 +7,12 @@ from gradcache import GradCacheError, step
 from tests.distributed import world
 from tests.reference import coupled, data, mlp
 
-MODULE = "tests.distributed.checks_wrappers"
-
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_on_real_ranks(size):
+@pytest.mark.parametrize("checks", ["wrappers", "fsdp1", "deepspeed"])
+def test_on_real_ranks(checks, size):
     """One test, so that the processes start once however pytest shares out its work."""
-    results = world.results(MODULE, size)
+    results = world.results(f"tests.distributed.checks_{checks}", size)
     failures = [f"{name}\n{failure}" for name, failure in results.items() if failure]
     assert results and not failures, failures[0]
 
@@ -46,11 +45,24 @@ def test_when_a_rank_is_killed_the_others_fail_and_leave_no_files(tmp_path):
     assert list(stash.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("FullyShardedDataParallel", "FSDP1"), ("DeepSpeedEngine", "DeepSpeed")]
-)
-def test_other_sharding_is_refused(name, message):
-    """Stand-ins by name: the real FSDP1 needs an accelerator."""
-    wrapper = type(name, (nn.Sequential,), {})(mlp())
-    with pytest.raises(GradCacheError, match=f"{message} .* FSDP2"):
-        step(wrapper, [data(2, 4)], coupled)
+def test_replicate_is_refused():
+    from torch.distributed._composable.replicate import DDP
+
+    with pytest.raises(GradCacheError, match=r"replicate\(\) .* FSDP2"):
+        step(type("Replicated", (DDP, nn.Sequential), {})(mlp()), [data(2, 4)], coupled)
+
+
+def test_a_process_group_without_a_named_backend(tmp_path):
+    """On a CUDA build of torch that has no GPU to use, its messages must stay on the host."""
+    codes, logs = world.launch(["-c", UNNAMED, tmp_path], 2, tmp_path, timeout=150)
+    assert codes == [0, 0], logs
+
+
+UNNAMED = """
+import os, sys, torch, gradcache
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+rank = int(os.environ["RANK"])
+torch.distributed.init_process_group(init_method=f"file://{sys.argv[1]}/s", rank=rank, world_size=2)
+assert gradcache.gather(torch.tensor([rank])).tolist() == [0, 1]
+torch.distributed.destroy_process_group()
+"""

@@ -3,13 +3,14 @@
 import copy
 import warnings
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn import functional as F
 
-from gradcache import split, step
+from gradcache import GradCacheError, split, step
 from gradcache.losses import CLIPLoss
 from tests.losses.dense import cosines, symmetric_entropy
 from tests.reference import assert_close, data, mlp, seed
@@ -34,6 +35,12 @@ class TwoTowers(nn.Module):
         return self.left(a), self.right(b), self.log_scale.exp()
 
 
+def all_used(*middle):
+    model = TwoTowers(*middle)
+    del model.unused
+    return model
+
+
 def dense_clip(a, b, scale):
     return symmetric_entropy(scale * cosines(a, b))
 
@@ -49,15 +56,20 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def assert_same_state(module, twin):
+def assert_same_state(module, twin, tolerance=1e-9):
     for (name, ours), theirs in zip(
         module.state_dict().items(), twin.state_dict().values(), strict=True
     ):
-        assert_close(whole(ours), theirs, 1e-9, name)
+        assert_close(whole(ours).to(theirs.dtype), theirs, tolerance, name)
 
 
 def default_step(model, a, b):
     return step(model, split((a, b), 2), CLIPLoss())
+
+
+def plain_step(model, a, b):
+    (loss := CLIPLoss()(*model(a, b))).backward()
+    return loss.detach()
 
 
 def train(
@@ -85,7 +97,38 @@ def train(
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=index != 0)
-        assert_same_state(module, twin)
+        assert_same_state(model if isinstance(model, FullyShardedDataParallel) else module, twin)
+
+
+def faults(rank, dtype):
+    """Arguments for `step` that go wrong on rank 1 only, with what every rank is to be told."""
+    bad, calls = rank == 1, iter(range(1, 99))
+
+    def drifting(model, batch):
+        a, b, scale = model(*batch)
+        return a + bad * next(calls), b, scale
+
+    def interrupted(a, b, scale):
+        if bad:
+            raise KeyboardInterrupt("by the test")
+        return CLIPLoss()(a, b, scale)
+
+    a, b = data(2, 6, 4).to(dtype)
+    yield "NaN", {"batches": split((a * (torch.nan if bad else 1), b), 2)}
+    yield "did not repeat", {"forward": drifting}
+    yield "gradcache.split", {"batches": a if bad else split((a, b), 2)}
+    yield "no micro-batches", {"batches": [] if bad else split((a, b), 2)}
+    yield "rows", {"loss_fn": lambda a, b, scale: CLIPLoss()(a, b[bad:], scale)}
+    yield "scalar", {"loss_fn": lambda a, b, scale: CLIPLoss()(a, b, scale).repeat(1 + bad)}
+    yield "by the test", {"loss_fn": interrupted}
+
+
+def assert_fails_everywhere(rank, model, dtype=torch.float64):
+    with torch.random.fork_rng():
+        for message, arguments in faults(rank, dtype):
+            usual = {"batches": split(tuple(data(2, 6, 4).to(dtype)), 2), "loss_fn": CLIPLoss()}
+            with pytest.raises((GradCacheError, KeyboardInterrupt), match=message):
+                step(model, **usual | arguments)
 
 
 def vicreg(a, b, scale=1):

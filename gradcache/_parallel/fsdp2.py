@@ -15,11 +15,13 @@ from torch import distributed as dist
 
 from gradcache._errors import InexactError
 from gradcache._model.graphs import Graph
+from gradcache._model.hooks import hooks_removed
 
 
 class Sharded:
     def __init__(self, units: list[Any], modules: list[nn.Module], is_gathered: bool) -> None:
         self.is_gathered = is_gathered
+        self.deferral_problem = "FSDP cannot make BatchNorm exact there" if is_gathered else None
         self._units, self._modules = units, modules
         inner = {child for unit in units for child in unit.modules() if child is not unit}
         self._roots = [unit for unit in units if unit not in inner]
@@ -77,6 +79,9 @@ class Sharded:
         for root in self._roots:
             root.unshard()
 
+    def settle(self) -> None:
+        """Nothing is needed between micro-batches."""
+
     def finish(self) -> None:
         """What FSDP does after a backward pass: scatter the gradients that are left."""
         for root in self._roots:
@@ -91,18 +96,10 @@ class Sharded:
 
     @contextmanager
     def managed(self) -> Iterator[None]:
-        tables = [t for m in self._modules for t in (m._forward_pre_hooks, m._forward_hooks) if t]
-        saved = [dict(table) for table in tables] if self.is_gathered else []
         try:
-            for table, hooks in zip(tables, saved, strict=False):
-                for key, hook in hooks.items():
-                    if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
-                        del table[key]
-            yield
+            with hooks_removed(self._modules if self.is_gathered else [], "torch.distributed.fsdp"):
+                yield
         finally:
-            for table, hooks in zip(tables, saved, strict=False):
-                table.clear()
-                table.update(hooks)
             self.release()
 
 

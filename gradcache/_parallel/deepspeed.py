@@ -1,0 +1,78 @@
+"""DeepSpeed up to ZeRO-2, where every rank has whole parameters.
+
+Its hooks reduce and free a gradient as soon as it arrives. So the engine is set aside while the
+micro-batches run, and gets their sum in one `engine.backward`.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradcache._errors import InexactError
+from gradcache._model.hooks import hooks_removed
+from gradcache._parallel.handover import loss_with_gradients
+
+
+class Engine:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        for case, applies in {
+            "ZeRO-3, which frees the parameters after each use": (
+                engine.zero_optimization_partition_weights()
+            ),
+            "pipeline, tensor, sequence or expert parallelism": (
+                engine.pipeline_parallelism or engine.mpu is not None or engine.has_moe_layers
+            ),
+            "`torch_autocast` or `fp16.auto_cast`": (
+                engine.torch_autocast_enabled() or engine.fp16_auto_cast()
+            ),
+            "DeepCompile": engine.is_deepcompile_enabled(),
+        }.items():
+            if applies:
+                raise InexactError(
+                    f"Under DeepSpeed, replays cannot be combined with {case}. Use ZeRO stage 0, 1 "
+                    "or 2 without it, or FSDP2 (torch.distributed.fsdp.fully_shard)."
+                )
+        self.parameters: list[Tensor] = [p for p in engine.module.parameters() if p.requires_grad]
+        self._owned = set(engine.module.parameters())
+        self.process_group = engine.data_parallel_group
+        self.scales_loss: bool = engine.fp16_enabled()
+
+    @staticmethod
+    def among(modules: list[nn.Module]) -> "Engine | None":
+        kind = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
+        engines = [module for module in modules if isinstance(module, kind)]
+        if len(engines) > 1:
+            raise InexactError(
+                "One step cannot train several DeepSpeed engines, each with its own loss scale. "
+                "Put the towers into one module, and give that to `deepspeed.initialize`."
+            )
+        return Engine(engines[0]) if engines else None
+
+    def owns(self, leaf: Tensor) -> bool:
+        return leaf in self._owned
+
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """In here, calling the engine is calling the module inside it."""
+        attributes, module = vars(self._engine), self._engine.module
+        before = {name: attributes[name] for name in attributes.keys() & {"forward"}}
+        attributes["forward"] = module
+        try:
+            with hooks_removed([module], "deepspeed"):
+                yield
+        finally:
+            del attributes["forward"]
+            attributes.update(before)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """What `engine.backward` would differentiate."""
+        loss = loss / self._engine.gradient_accumulation_steps()
+        return self._engine.scale(loss) if self.scales_loss else loss
+
+    def backward(self, gradients: list[Tensor | None]) -> None:
+        """Hand over the gradients of a scaled loss, one for each of `parameters`."""
+        self._engine.backward(loss_with_gradients(self.parameters, gradients))

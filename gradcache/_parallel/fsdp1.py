@@ -1,0 +1,149 @@
+"""FSDP1 (`FullyShardedDataParallel`), which works as it always does, with the ranks in lockstep.
+
+It never sees an earlier gradient: each backward pass's shards are taken off and added up here. Its
+own accumulation tells a shard from a whole gradient by size, and that fails for a one-element unit.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from gradcache._errors import InexactError
+from gradcache._model.graphs import Graph
+
+
+class Flattened:
+    """It has the interface of `fsdp2.Sharded`."""
+
+    is_gathered = False
+    syncs = True  # Also under `no_sync`. The sum is the same, and it stays sharded.
+    deferral_problem = "FSDP1 would end its own backward pass at the first replay"
+
+    def __init__(self, units: list[Any], pools_statistics: bool) -> None:
+        self._units = units
+        inner = {child for unit in units for child in unit.modules() if child is not unit}
+        self._roots = [unit for unit in units if unit not in inner]
+        self._handles = [unit._handle for unit in units if unit._handle]
+        self._shards = [  # What the optimizer holds.
+            shard
+            for handle in self._handles
+            for shard in handle.flat_param._params or [handle.flat_param]
+        ]
+        self._owned = {*self._shards, *(handle.flat_param for handle in self._handles)}
+        self._totals: dict[Tensor, Tensor] = {}
+        self._refuse_unsupported(pools_statistics)
+
+    @staticmethod
+    def among(modules: list[nn.Module], pools_statistics: bool) -> "Flattened | None":
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        units = [m for m in modules if fsdp and isinstance(m, fsdp.FullyShardedDataParallel)]
+        return Flattened(units, pools_statistics) if units else None
+
+    def _refuse_unsupported(self, pools_statistics: bool) -> None:
+        for case, applies in {
+            'exact BatchNorm (batch_norm="micro" works)': pools_statistics,
+            "CPU offload": any(unit.cpu_offload.offload_params for unit in self._units),
+            "an optimizer that steps in the backward pass": any(
+                hasattr(shard, "_in_backward_optimizers") for shard in self._shards
+            ),
+            "a part of the wrapped model, or a call from inside its forward": any(
+                root._is_root is False or root.training_state.name != "IDLE" for root in self._roots
+            ),
+            "gradients that a plain backward pass under no_sync() has left unreduced": any(
+                flat.grad is not None and flat.grad.shape != flat._sharded_size
+                for flat in (handle.flat_param for handle in self._handles)
+            ),
+        }.items():
+            if applies:
+                raise InexactError(
+                    f"Under FSDP1, replays cannot be combined with {case}. Leave that out, or use "
+                    "FSDP2 (torch.distributed.fsdp.fully_shard)."
+                )
+
+    @property
+    def process_group(self) -> Any:
+        root = self._roots[0]
+        replicas = getattr(root, "_inter_node_pg", None)
+        if replicas is None:
+            return root.process_group
+        if replicas.size() * root.world_size != dist.get_world_size():
+            raise InexactError("Hybrid sharding must span all ranks. Use FULL_SHARD.")
+        return dist.group.WORLD
+
+    def owns(self, leaf: Tensor) -> bool:
+        return leaf in self._owned
+
+    def refuse_unreduced_reads(self, graph: Graph) -> None:
+        if any(map(self.owns, graph.leaves)):
+            raise InexactError(
+                "The loss reads a parameter that FSDP1 has sharded, which is whole only inside the "
+                "model's forward. Return it from there, or keep it outside the wrapper."
+            )
+
+    def prepare(self) -> None:
+        for root in self._roots:
+            root.check_is_root()  # It initialises itself.
+
+    def expose_roots(self) -> None:
+        """The loss cannot read them."""
+
+    def finish(self) -> None:
+        """Every backward pass has reduced its own gradients."""
+
+    def settle(self) -> None:
+        """Between micro-batches: forget a forward that got no backward, and take the gradients.
+
+        FSDP hooks the first forward of an iteration. Under mixed precision it misses later ones.
+        """
+        from torch.distributed.fsdp._runtime_utils import _post_backward_final_callback
+
+        for root in (root for root in self._roots if root._is_root):
+            for handle in root._all_handles:
+                handle.flat_param._post_backward_called = False
+                handle._training_state = type(handle._training_state).IDLE
+            _post_backward_final_callback(root, root)
+        _add(self._totals, self._take_gradients())
+
+    def release(self) -> None:
+        """Free what is still gathered, or it would not see the optimizer's next update."""
+        from torch.distributed.fsdp._runtime_utils import _reshard
+
+        for unit in self._units:
+            if unit._handle and unit._is_root is not None and _is_gathered(unit._handle):
+                _reshard(unit, unit._handle, True)
+
+    @contextmanager
+    def managed(self) -> Iterator[None]:
+        earlier = self._take_gradients()
+        try:
+            with ExitStack() as stack:
+                for unit in self._units:
+                    stack.callback(setattr, unit, "_sync_gradients", unit._sync_gradients)
+                    unit._sync_gradients = True
+                stack.callback(self.release)
+                stack.callback(self.settle)
+                yield
+            _add(earlier, self._totals)
+        finally:
+            self._totals = {}
+            for shard, grad in earlier.items():
+                shard.grad = grad
+
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        grads = {shard: shard.grad for shard in self._shards if shard.grad is not None}
+        for leaf in self._owned:
+            leaf.grad = None
+        return grads
+
+
+def _is_gathered(handle: Any) -> bool:
+    return handle.uses_sharded_strategy and not handle.needs_unshard()
+
+
+def _add(totals: dict[Tensor, Tensor], grads: dict[Tensor, Tensor]) -> None:
+    for shard, grad in grads.items():
+        totals[shard] = totals[shard].add_(grad) if shard in totals else grad
