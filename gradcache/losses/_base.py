@@ -92,7 +92,19 @@ class ContrastiveLoss(nn.Module):
         self.tile_size = tile_size
         # Checkpoints depend on this name, meaning and shape. FSDP2 refuses 0-d parameters.
         self.register_parameter("log_scale", nn.Parameter(torch.zeros(1)) if learnable else None)
-        self.temperature = self._default_temperature if temperature is None else temperature
+        self._set_temperature(self._default_temperature if temperature is None else temperature)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if isinstance(default := vars(cls).get("temperature"), (int, float)):
+            cls._default_temperature = default
+            delattr(cls, "temperature")  # It would hide the property.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "temperature" and type(self).temperature is ContrastiveLoss.temperature:
+            self._set_temperature(value)  # nn.Module would take a parameter past the setter.
+        else:
+            super().__setattr__(name, value)
 
     @property
     def temperature(self) -> Tensor:
@@ -105,6 +117,9 @@ class ContrastiveLoss(nn.Module):
 
     @temperature.setter
     def temperature(self, value: float) -> None:
+        self._set_temperature(value)
+
+    def _set_temperature(self, value: float) -> None:
         value = positive_number(value, "temperature")
         if self.log_scale is None:
             self._fixed_temperature = value  # not a buffer, which `.half()` would round

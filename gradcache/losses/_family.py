@@ -16,7 +16,8 @@ class CLIPLoss(ContrastiveLoss):
     """The symmetric cross-entropy of CLIP (Radford et al., 2021): the mean of both directions.
 
     Row i of the images matches row i of the texts. `logit_scale` is the multiplier itself, as
-    open_clip's models return it. Pairs with equal `ids` are not each other's negatives.
+    open_clip's models return it. Some return a `logit_bias` too, which cancels in a softmax. Pairs
+    with equal `ids` are not each other's negatives.
 
     >>> CLIPLoss(temperature=1.0)(torch.eye(2), torch.eye(2))
     tensor(0.3133)
@@ -27,6 +28,7 @@ class CLIPLoss(ContrastiveLoss):
         image_features: Tensor,
         text_features: Tensor,
         logit_scale: Tensor | float | None = None,
+        logit_bias: Tensor | float | None = None,
         *,
         ids: Tensor | None = None,
     ) -> Tensor:

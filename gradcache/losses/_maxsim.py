@@ -12,7 +12,8 @@ from gradcache.losses._features import describe, dot_products, parts
 
 Tokens = tuple[Tensor, Tensor]  # [rows, length, width] embeddings and their [rows, length] mask.
 
-_TOKEN_PAIRS = 2**21  # Token-by-token scores that exist at once.
+_TOKEN_PAIRS = 2**21  # Token-by-token scores that exist at once: they fit a CPU's cache.
+_TOKEN_PAIRS_ON_DEVICE = 2**26  # There, launches cost more.
 
 
 class MaxSimLoss(ContrastiveLoss):
@@ -55,7 +56,8 @@ class MaxSimLoss(ContrastiveLoss):
                 "Project them to the same width."
             )
         tokens = rearrange(queries, "query token width -> (query token) width")
-        size = max(1, _TOKEN_PAIRS // max(1, len(tokens) * documents.shape[1]))
+        pairs = _TOKEN_PAIRS if tokens.is_cpu else _TOKEN_PAIRS_ON_DEVICE
+        size = max(1, pairs // max(1, len(tokens) * documents.shape[1]))
         scores = []
         for block, mask in zip(documents.split(size), document_mask.split(size), strict=True):
             dots = dot_products(tokens, block.flatten(0, 1)).masked_fill_(

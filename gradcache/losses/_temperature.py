@@ -33,6 +33,8 @@ def running_batch(loss: nn.Module) -> Batch | None:
 
 
 def positive_number(value: object, name: str) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise UsageError(
             f"`{name}` must be a positive, finite number, but got {value!r}. Scores are divided "

@@ -119,3 +119,25 @@ X, TOKENS, MASK = torch.ones(4, 3), torch.ones(4, 2, 3), torch.ones(4, 2)
 def test_bad_input(call, message):
     with pytest.raises(GradCacheError, match=message):
         call()
+
+
+def test_the_ways_in_which_people_give_a_temperature():
+    class Attribute(losses.CLIPLoss):
+        temperature = 0.25
+
+    class Computed(losses.CLIPLoss):
+        temperature = property(lambda self: torch.tensor(0.25))
+
+    a, b = torch.randn(2, 5, 3, dtype=torch.float64)
+    expected = losses.CLIPLoss(0.25)(a, b)
+    for loss in (Attribute(), Computed(), losses.CLIPLoss(torch.tensor(0.25))):
+        torch.testing.assert_close(loss(a, b), expected, rtol=0, atol=1e-10)
+    with pytest.raises(GradCacheError, match="learnable=True"):
+        losses.CLIPLoss(torch.nn.Parameter(torch.tensor(0.25)))
+    with pytest.raises(GradCacheError, match="learnable=True"):
+        Attribute().temperature = torch.nn.Parameter(torch.tensor(0.25))
+
+
+def test_clip_takes_the_bias_that_some_of_open_clips_models_return():
+    a, b = torch.randn(2, 5, 3)
+    assert losses.CLIPLoss()(a, b, 3.0, logit_bias=-10.0) == losses.CLIPLoss()(a, b, 3.0)
