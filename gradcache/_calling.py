@@ -51,13 +51,13 @@ def _call(function: Callable[..., Any], value: Any, problem: str, recipe: str) -
     try:
         return function(*args, **kwargs)
     except TypeError as error:
-        if _accepts(function, args, kwargs):
+        if accepts(function, args, kwargs):
             raise  # The fault lies deeper.
         given = f"the keywords {list(kwargs)}" if kwargs else f"{len(args)} positional argument(s)"
         raise UsageError(f"{problem}, passed as {given}: {error}. {recipe}") from error
 
 
-def _accepts(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+def accepts(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
     if isinstance(function, nn.Module):
         function = unwrap(function).forward
     try:

@@ -7,6 +7,8 @@ So hooks, DDP's among them, see each parameter once, together with any other los
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +16,15 @@ from torch import Tensor
 
 from gradcache._batches import sizing
 from gradcache._batchnorm import Replay
+from gradcache._device import cudagraphs
 from gradcache._engine import backpropagate, encode, take_step
 from gradcache._errors import InexactError, UsageError
+from gradcache._model.graphs import Graph
 from gradcache._parallel import ddp
 from gradcache._run import Models, Options, Run
 from gradcache._state.autocast import autocast_dtype
 from gradcache._state.gradients import Leaves
+from gradcache._state.weights import Norms
 
 
 def cached_loss(
@@ -38,7 +43,7 @@ def cached_loss(
     >>> model.weight.grad.shape
     torch.Size([3, 4])
     """
-    return sizing.run_sized(_defer, model, batches, loss_fn, Options(**options))
+    return sizing.run_sized(_defer, model, batches, loss_fn, Options.of(options))
 
 
 def _defer(run: Run) -> Tensor:
@@ -84,14 +89,19 @@ class _Pending:
         state.frees_shared_graph = False  # Another loss may need it.
         # An armed DDP would take each replay's share for the whole gradient.
         state.bypasses_accumulators = bool(ranks.wrappers)
-        with ranks.aside(), state, ranks.together():
+        with ranks.aside(), state, cudagraphs.marking_steps(), ranks.together():
             self._replays: list[Replay] = [encode(run, tower) for tower in run.towers]
             self.loss = run.evaluate_loss()
             self._refuse_inexact()
             ranks.meet("the end of the cached loss")
         self._modes = state.modes()
         self._trainable = {leaf: leaf.requires_grad for leaf in state.leaves}
-        self._versions = {leaf: leaf._version for leaf in state.reached - set(state.written())}
+        used = state.reached - set(state.written())
+        self._versions = {leaf: leaf._version for leaf in used}
+        self._norms = Norms(x for x in state.leaves if x in used or hasattr(x, "device_mesh"))
+        self._arrivals = ddp.Arrivals(ranks.wrappers)
+        weakref.finalize(self, self._arrivals.close)
+        self._context = copy_context()  # Autograd's thread has none, and torch.compile reads it.
         proxies = {proxy for _, proxy in run.proxies}
         self._sharded = [leaf for leaf in seen.leaves if ranks.sharded and ranks.sharded.owns(leaf)]
         others = {*proxies, *self._sharded}
@@ -109,6 +119,9 @@ class _Pending:
             raise InexactError(f"`cached_loss` cannot be used: {problem}. Use `step`, or DDP.")
 
     def backward(self, grad: Tensor) -> list[Tensor | None]:
+        return self._context.run(self._backward, grad)
+
+    def _backward(self, grad: Tensor) -> list[Tensor | None]:
         run, state, ranks = self._run, self._run.state, self._run.ranks
         state.restart()
         with ExitStack() as stack:
@@ -116,6 +129,7 @@ class _Pending:
                 torch.enable_grad(),
                 ranks.aside(),
                 closing(run),
+                cudagraphs.marking_steps(),
                 state.in_modes(self._modes),
             ):
                 stack.enter_context(context)
@@ -130,23 +144,30 @@ class _Pending:
             stack.enter_context(state)
             with ranks.together():
                 self._refuse_changed_weights()
-                ranks.meet("the backward pass")
+                arrivals = ranks.meet("the backward pass", self._arrivals.close())
                 if ranks.sharded:
                     state.gradients.watch(self._sharded)
                     ranks.sharded.expose_roots()
                 backpropagate(run, self.loss, self._replays, grad)
                 ranks.meet("the end of the step")
-            unused = ranks.reduce_outside(run.replicated(self._leaves))
+            if ranks.sharded:
+                ranks.sharded.finish()
+            is_disarmed = any(row[0] for row in arrivals)
+            unused = ranks.reduce_outside(run.replicated(self._leaves), is_disarmed)
             totals = state.gradients.collect(self._leaves)
+            state.gradients.deliver()  # To the hooks of sharded parameters.
+        if ranks.group and run.proxies:  # What made the inputs gets its gradient after this.
+            makers = Graph([tensor for tensor, _ in run.proxies], since=0).leaves
+            ddp.after_backward(partial(ranks.reduce_outside, run.replicated(makers)))
         if ranks.wrappers:
             ddp.keep_none([leaf for leaf in unused if leaf.grad is None])
         return [*totals, *(proxy.grad for _, proxy in run.proxies)]
 
     def _refuse_changed_weights(self) -> None:
-        for leaf, version in self._versions.items():
-            if leaf._version != version:
-                raise InexactError(
-                    f"A weight of shape {tuple(leaf.shape)} was changed between `cached_loss` and "
-                    "backward(), so the replay would differentiate another function. Call "
-                    "backward() before the optimizer's step."
-                )
+        changed = [leaf for leaf, version in self._versions.items() if leaf._version != version]
+        if changed := changed or self._norms.changed():
+            raise InexactError(
+                f"A weight of shape {tuple(changed[0].shape)} was changed between `cached_loss` "
+                "and backward(), so the replay would differentiate another function. Call "
+                "backward() before the optimizer's step."
+            )

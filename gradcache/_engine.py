@@ -116,17 +116,21 @@ def backpropagate(
 def replay(run: Run, tower: Tower) -> None:
     """Run each micro-batch again, and backpropagate its share of the cached gradient."""
     pending = [batch for batch in tower.batches if not batch.is_done]
-    is_final = tower is run.towers[-1] and not run.proxies
+    is_final = tower is run.towers[-1] and not (run.proxies or run.ranks.in_lockstep)
     tower.buffers.restore()  # Invariant 1: from here they evolve as they did the first time.
     for batch, inputs in run.track(tower.feed(pending), "replay", pending):
         run.state.random.rewind(batch.random)
         cudagraphs.begin_call()
         run.ranks.before_forward()
-        outputs, structure = tower.call(batch, inputs)
+        is_last = batch is pending[-1]
+        with run.state.gradients.left_alone(check=is_last):
+            outputs, structure = tower.call(batch, inputs)
         if not tower.is_repeatable:
             run.check.compare(tower.latents, batch.index, outputs, structure)
+        if is_final and is_last:
+            run.check.conclude()  # Before a graph from outside is freed, which a retry needs.
         run.ranks.before_backward()
         shares = tower.latents.shares(batch.index, outputs, fill=run.ranks.in_lockstep)
-        run.state.backward(*shares, last=is_final and batch is pending[-1])
+        run.state.backward(*shares, last=is_final and is_last)
         del outputs, shares  # With whatever part of the graph the backward pass did not free.
     pad(run, tower, backward=True)

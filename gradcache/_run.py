@@ -1,9 +1,9 @@
 """One call's arguments, checked, and the state that its phases share."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import chain, islice
 from operator import length_hint
 from typing import Any, Literal, TypeVar
@@ -21,10 +21,12 @@ from gradcache._model import graphs
 from gradcache._model.reach import Reach
 from gradcache._parallel import Ranks
 from gradcache._refusals.models import (
+    refuse_local_batch_norm,
     refuse_partitioned,
     refuse_unseen_batch_norm,
     refuse_unsupported,
 )
+from gradcache._refusals.moving_weights import refuse_moving_weights, warn_of_moving_weights
 from gradcache._refusals.side_channels import refuse_side_channels
 from gradcache._stash import Stash
 from gradcache._state.transaction import State
@@ -50,6 +52,13 @@ class Options:
     offload: Offload = "auto"
     progress: bool = False
     check: bool = True
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> "Options":
+        names = [field.name for field in fields(Options)]
+        if unknown := [name for name in options if name not in names]:
+            raise UsageError(f"There is no option `{unknown[0]}`. The options are {names}.")
+        return Options(**options)
 
     def __post_init__(self) -> None:
         if self.batch_norm not in ("exact", "micro"):
@@ -97,12 +106,14 @@ class Run:
             [*(tower.reach for tower in self.towers), Reach(loss_fn)],
             [tower.device for tower in self.towers if tower.device is not None],
         )
+        self.state.proxies = [tower.proxies for tower in self.towers]
         self.check = ReplayCheck(self.state.dtypes, options.check)
         limit = parse_memory(options.memory, self.towers[0].device, self.state.leaves)
         buffers = (
             b for module in self.state.modules for b in module._buffers.values() if b is not None
         )
-        self.budget = Budget(limit if self.training else None, chain(self.state.leaves, buffers))
+        resident = chain(self.state.leaves, buffers)
+        self.budget = Budget(limit if self.training else None, resident, self.towers[0].device)
         self.is_deferred = False  # If so, anything can happen before the replay.
         self.is_rehearsal = False  # If so, it is undone at the end, and any values will do.
         self.stash = Stash(options.offload)
@@ -115,6 +126,7 @@ class Run:
             ranks.begin_step(state.gradients)
             stack.enter_context(state)
             stack.callback(self.close)
+            stack.enter_context(cudagraphs.marking_steps())
             with ranks.together():
                 yield
                 if self.training and not self.is_rehearsal:
@@ -130,6 +142,11 @@ class Run:
     def survey(self, tower: Tower, batch: MicroBatch, outputs: list[Any]) -> graphs.Graph:
         graph = self.state.survey(outputs, batch.clock)
         refuse_partitioned(graph.leaves, self.ranks.owns)
+        if batch.index == 0:
+            idle = (leaf for leaf in tower.reach.leaves if leaf not in self.state.reached)
+            self.state.idle.add(leaf for leaf in idle if not self.ranks.owns(leaf))
+            if self.budget.limit is not None and self.state.written():
+                self.budget.limit = None  # The next forward's write would spoil this graph.
         cudnn.note_convolutions(tower, graph.nodes)
         return graph
 
@@ -141,8 +158,7 @@ class Run:
         """The trainable leaves that every rank has a copy of, in the same order: not its inputs."""
         inputs = [tensor for pair in self.proxies for tensor in pair]
         own = {x for x in graphs.Graph(inputs, since=0).leaves if not isinstance(x, nn.Parameter)}
-        owns = self.ranks.sharded.owns if self.ranks.sharded else lambda leaf: False
-        return [x for x in leaves if not (x in own or hasattr(x, "device_mesh") or owns(x))]
+        return [x for x in leaves if x.numel() and not (x in own or self.ranks.is_sharded(x))]
 
     def scale(self, loss: Tensor) -> Tensor:
         return self.ranks.scale(self.scaler.scale(loss) if self.scaler else loss)
@@ -157,6 +173,10 @@ class Run:
         outputs = tuple(tower.join() for tower in self.towers)
         caches = [tower.latents for tower in self.towers]
         finite = self.training and not (self.allows_overflow or self.is_rehearsal)
+        self.state.moved = self.state.idle.changed(beyond_rounding=True)
+        if self.is_rehearsal:
+            refuse_moving_weights(self.state.moved, 'split(batch, "auto")')
+        warn_of_moving_weights(self.state.moved, self.towers[0].model)
         if self.ranks.group:  # Before the loss spreads one rank's NaN to all.
             check_latents(caches, [], finite)
             self.ranks.meet("the loss")
@@ -174,6 +194,8 @@ class Run:
             graph = self.state.survey([loss], clock)
             if self.ranks.sharded:
                 self.ranks.sharded.refuse_unreduced_reads(graph)
+            if self.ranks.group and self.options.batch_norm == "exact":
+                refuse_local_batch_norm(graph, clock, caches)
             refuse_side_channels(graph.borrowed, self.towers, clock)
         self.ranks.meet("the loss's gradient")
         return loss
@@ -193,6 +215,7 @@ class Run:
         self.state.record(batch, inputs)
         self.ranks.before_forward()
         outputs, structure = tower.call(batch, inputs)
+        self.budget.end_forward()
         tower.latents.add(outputs, structure)
         if not self.training:
             if batch.index > 0 and not tower.unpacking.is_packed:  # Or it may be called again.

@@ -1,6 +1,5 @@
 """A model with its stream of micro-batches, and what the replay must know about each."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -18,9 +17,10 @@ from gradcache._cache.latents import Latents
 from gradcache._cache.unpacking import Unpacking
 from gradcache._calling import call_model
 from gradcache._device import transfer
-from gradcache._errors import InexactError, UsageError
+from gradcache._errors import UsageError
 from gradcache._model import graphs
 from gradcache._model.reach import Reach
+from gradcache._refusals.refills import without_refills
 from gradcache._stash import Stash, Stored
 from gradcache._state.buffers import Buffers, Values, power_iteration_vectors
 from gradcache._state.generators import RandomState
@@ -62,7 +62,7 @@ class Tower:
         self.source = source
         self.forward = forward or call_model
         self.has_custom_forward = forward is not None
-        self.device = _resolve(model, device)
+        self.device = resolve_device(model, device)
         self.reach = Reach(model, forward)
         self.latents = Latents(name, self.reach.modules, length_hint(source))
         self.batches: list[MicroBatch] = []
@@ -72,7 +72,6 @@ class Tower:
         self.buffers: Buffers  # As this tower's first pass found them.
         self._once: list[Values] = []
         self._graph_sizes: set[int] = set()
-        self._yielded: list[tuple[weakref.ref[Tensor], Any, int]] = []  # Base, offset, version.
         self._materialize()
 
     def begin(self, buffers: Buffers) -> None:
@@ -103,7 +102,7 @@ class Tower:
             return
         # What a list holds stays in memory anyway. What a loader made is ours to put away.
         stash = None if isinstance(self.source, (list, tuple)) else stash
-        for batch in self.source:
+        for batch in self.source if stash is None else without_refills(self.source):
             self.batches.append(self._record(batch, stash))
             del batch
             yield self.batches[-1]
@@ -119,8 +118,6 @@ class Tower:
         shapes = tuple(
             [leaf.shape for leaf in leaves if type(leaf) is Tensor and not leaf.is_nested]
         )
-        if stash is not None:
-            self._refuse_refilled(leaves)
         rows = None
         stored: dict[Tensor, Stored] = {}
         for position, leaf in enumerate(leaves):
@@ -135,19 +132,6 @@ class Tower:
                         stored[leaf] = stash.put(leaf, compact=False)
                     leaves[position] = stored[leaf]
         return MicroBatch(len(self.batches), leaves, structure, rows, shapes)
-
-    def _refuse_refilled(self, leaves: list[Any]) -> None:
-        """A loader that writes each micro-batch over the one before leaves nothing to replay."""
-        before, self._yielded = self._yielded, []
-        for leaf in leaves:
-            if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_inference():
-                base, offset = leaf if leaf._base is None else leaf._base, leaf.storage_offset()
-                if any(b() is base and o == offset and v != leaf._version for b, o, v in before):
-                    raise InexactError(
-                        f"The loader reuses one tensor: micro-batch {len(self.batches)} has "
-                        "overwritten the one before. Yield a new tensor each time, or a clone."
-                    )
-                self._yielded.append((weakref.ref(base), offset, leaf._version))
 
     def feed(self, batches: Iterable[transfer.W]) -> Iterator[tuple[transfer.W, list[Any]]]:
         return transfer.feed(batches, self.device)
@@ -216,7 +200,7 @@ class Tower:
             return
 
 
-def _resolve(model: nn.Module, device: Any) -> torch.device | None:
+def resolve_device(model: nn.Module, device: Any) -> torch.device | None:
     if device is not None:
         try:
             return torch.empty(0, device=device).device  # With its index filled in.

@@ -15,6 +15,7 @@ from tests.batchnorm.test_layers import LAYERS, block
 from tests.reference import (
     Apply,
     Calls,
+    assert_close,
     assert_full_batch,
     assert_in_order,
     assert_matches,
@@ -168,10 +169,12 @@ def test_results_that_cuda_graphs_would_overwrite(memory, monkeypatch):
     monkeypatch.setattr(cudagraphs, "in_use", lambda: True)
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", Overwriting.begin_step)
     model = Apply(lambda m, x: Overwriting.apply(x, m.weight), weight=nn.Parameter(data(4, 3)))
-    twin, x, mixer = copy.deepcopy(model), data(8, 4), data(3, 3)
+    twin, x, mixer = copy.deepcopy(model), data(8, 4).requires_grad_(), data(3, 3)
     step(model, split(x, 2), lambda z: coupled(Overwriting.apply(z, mixer)), memory=memory)
+    ours, x.grad = x.grad, None
     coupled(x @ twin.weight @ mixer).backward()
     assert_same(model, twin)
+    assert_close(ours, x.grad)
 
 
 @pytest.mark.cuda

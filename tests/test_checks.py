@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradcache import GradCacheError, split, step
+from gradcache import GradCacheError, split, step, verify
 from tests.reference import Apply, Calls, assert_in_order, coupled, data, mlp
 
 
@@ -78,6 +78,41 @@ def test_a_loader_that_reuses_its_tensor_is_caught(layers):
     reused = data(2, 4)
     with pytest.raises(GradCacheError, match="reuses one tensor"):
         step(mlp(*layers), (reused.normal_()[:] for _ in range(3)), coupled)
+
+
+@pytest.mark.parametrize("call", [step, verify])
+@pytest.mark.parametrize("buffers", [1, 2])
+@pytest.mark.parametrize("wrap", [torch.from_numpy, lambda array: array])
+def test_a_loader_that_refills_arrays_is_caught(call, buffers, wrap):
+    def loader(arrays):
+        for index in range(4):
+            arrays[index % buffers][:] = data(2, 4).numpy()
+            yield wrap(arrays[index % buffers])
+
+    arrays, model = [data(2, 4).numpy() for _ in range(buffers)], mlp(nn.BatchNorm1d(6))
+    with pytest.raises(GradCacheError, match="reuses one tensor or array"):
+        call(model, loader(arrays), coupled, forward=lambda m, x: m(torch.as_tensor(x)))
+
+
+def test_a_loader_may_repeat_a_constant_and_reuse_freed_memory(tmp_path):
+    shift = data(1, 4).numpy()
+    batches = ((torch.from_numpy(data(2, 4).numpy().copy()), shift) for _ in range(9))
+    forward = lambda m, b: m(b[0] + torch.from_numpy(b[1]))  # noqa: E731
+    assert step(mlp(), batches, coupled, forward=forward, offload=tmp_path).isfinite()
+
+
+def test_a_retry_finds_a_graph_from_outside_the_step_whole():
+    model, outside, calls = mlp(), nn.Linear(3, 3).double(), iter(range(99))
+    mixer, x = outside.weight.tanh(), data(8, 4)
+
+    def forward(model, x):
+        return model(x) @ mixer * (1 + (next(calls) == 5))
+
+    with pytest.raises(GradCacheError, match="did not repeat"):
+        step(model, split(x, 2), coupled, forward=forward)
+    step(model, split(x, 2), coupled, forward=forward)
+    (expected,) = torch.autograd.grad(coupled(model(x) @ outside.weight.tanh()), outside.weight)
+    torch.testing.assert_close(outside.weight.grad, expected, rtol=0, atol=1e-10)
 
 
 def test_a_loader_may_fill_one_tensor_part_by_part():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradcache import GradCacheError, split, step
+from gradcache import GradCacheError, cached_loss, split, step, verify
 from gradcache.losses import CLIPLoss
 from tests.reference import Apply, coupled, mlp
 
@@ -50,6 +50,10 @@ def varying(function):
         ({"scaler": True}, "GradScaler"),
         ({"device": "abacus"}, "device='abacus' cannot be used"),
         ({"forward": "encode"}, "must be a function"),
+        ({"forward": lambda batch: batch}, r"function of \(model, micro_batch\)"),
+        ({"model": nn.ModuleList([mlp()])}, "towers as a tuple"),
+        ({"model": (mlp(), mlp()), "batches": split((X, X), 4)}, "but it is one stream"),
+        ({"forward": lambda m, x: m(x)[None], "batches": split(X[:6], 2)}, "on dimension 1"),
         ({"model": torch.sin}, "must be an nn.Module"),
         ({"model": (mlp(), mlp())}, "one stream of micro-batches for each"),
         ({"model": (mlp(), mlp()), "batches": (X, X)}, r"`batches\[0\]`.*split"),
@@ -72,3 +76,9 @@ def test_the_models_own_type_error_is_left_alone():
     with pytest.raises(TypeError, match="unsupported operand") as caught:
         step(mlp(Apply(lambda m, x: None + 1)), split(X, 2), coupled)
     assert not isinstance(caught.value, GradCacheError)
+
+
+@pytest.mark.parametrize("call", [cached_loss, verify])
+def test_a_misspelt_option_is_explained(call):
+    with pytest.raises(GradCacheError, match=r"no option `batchnorm`.*'batch_norm'"):
+        call(mlp(), split(X, 2), coupled, batchnorm="micro")

@@ -199,3 +199,17 @@ def test_a_fixed_size_is_told_from_a_length_that_happens_to_equal_it():
     assert_matches(
         encoder(), pieces, loss, lambda twin: loss(*forward(twin, batch)), forward=forward
     )
+
+
+def test_real_labels_get_their_padding_back():
+    encoding = text([3, 12, 5, 7, 2, 9])
+    encoding["labels"] = data(6, 14).masked_fill(encoding["attention_mask"] == 0, -100)
+
+    def forward(model, batch):
+        return *tokens_of(model, batch), batch["labels"]
+
+    def loss(tokens, mask, labels):
+        return (tokens[..., 0] - labels)[labels != -100].square().mean()
+
+    batches = split(encoding, tokens=24)
+    assert_matches(encoder(), batches, loss, lambda m: loss(*forward(m, encoding)), forward=forward)

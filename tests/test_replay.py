@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 from gradcache import GradCacheError, split, step
+from gradcache._state import generators
 from tests.reference import (
     Apply,
     assert_close,
@@ -207,7 +208,8 @@ def test_a_frozen_parameter_that_the_forward_updates_advances_once():
             m.average.lerp_(x.mean(0), 0.1)
         return x
 
-    assert_in_order(mlp(Apply(track, average=nn.Parameter(data(6), False))), data(6, 4))
+    with pytest.warns(UserWarning, match="once for each micro-batch"):
+        assert_in_order(mlp(Apply(track, average=nn.Parameter(data(6), False))), data(6, 4))
 
 
 @pytest.mark.parametrize("apply", [nn.utils.spectral_norm, parametrizations.spectral_norm])
@@ -439,3 +441,21 @@ def test_a_large_input_that_the_model_keeps_is_not_overwritten(memory):
 
     assert_full_batch(mlp(), x, forward=forward, memory=memory)
     assert np.array_equal(np.concatenate(kept), 2 * x[:4].numpy())
+
+
+def test_a_state_that_is_seeded_whenever_the_generator_is_set(monkeypatch):
+    """As cuDNN's recurrent layers have for dropout."""
+    hidden, restore = [None], generators._torch_source
+
+    def noticing(get, set_):
+        return restore(get, lambda state: (set_(state), hidden.__setitem__(0, None)))
+
+    def dropout(m, x):
+        hidden[0] = hidden[0] or random.Random(torch.randint(2**30, ()).item())
+        return x * hidden[0].random()
+
+    monkeypatch.setattr(generators, "_torch_source", noticing)
+    with pytest.raises(GradCacheError, match="did not repeat"):
+        step(mlp(Apply(dropout)), split(data(8, 4), 2), coupled)
+    monkeypatch.setattr("gradcache._state.transaction.draws_in_cudnn", lambda module: True)
+    assert step(mlp(Apply(dropout)), split(data(8, 4), 2), coupled).isfinite()

@@ -342,3 +342,26 @@ def test_rows_that_repeat_in_every_micro_batch_are_still_rows():
         lambda a, b: coupled(a * b),
         lambda twin: coupled(torch.mul(*twin(x, y))),
     )
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_equal_weights_beside_an_output_with_more_rows_stay_one_for_each_sample(size):
+    def forward(model, batch):
+        return model(batch[0]), model(batch[1].flatten(0, 1)), batch[2]
+
+    def loss(queries, passages, weights):
+        losses = F.cross_entropy(queries @ passages.T, 3 * torch.arange(8), reduction="none")
+        return (losses * weights).sum() / weights.sum()
+
+    batches = [(data(size, 4), data(3 * size, 1, 4), torch.ones(size)) for _ in range(8 // size)]
+    whole = [torch.cat(column) for column in zip(*batches, strict=True)]
+    assert_matches(mlp(), batches, loss, lambda twin: loss(*forward(twin, whole)), forward=forward)
+
+
+def test_a_stale_view_of_a_weight_in_an_attribute_does_no_harm():
+    model = mlp()
+    twin = copy.deepcopy(model)
+    model.halves = model[0].weight.chunk(2)
+    with torch.no_grad():
+        model[0].weight.mul_(1)
+    assert_full_batch(model, data(6, 4), twin=twin)

@@ -170,3 +170,37 @@ def test_graphs_made_before_the_call_survive_it():
     assert report.ok and "shape [2, 4].grad" in str(report)
     (scale + hidden.sum()).backward()
     assert torch.equal(x.grad, x.cos())
+
+
+DRAWS = [
+    torch.randn_like,
+    torch.rand_like,
+    lambda x: torch.randn(x.shape, dtype=x.dtype),
+    lambda x: torch.randint(1, 3, x.shape),
+    lambda x: torch.empty_like(x).uniform_(-1),
+    lambda x: torch.empty_like(x).normal_(0, 2),
+    lambda x: torch.bernoulli(x.sigmoid().detach()),
+    lambda x: nn.functional.dropout(x),
+]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+@pytest.mark.parametrize("middle", [[], [nn.BatchNorm1d(6)]])
+def test_draws_outside_eval_modes_reach_neither_hide_a_fault_nor_make_one(draw, middle):
+    def stacked(model, x):
+        return model(torch.cat([x + draw(x), x.flip(1)]))
+
+    def stopped(model, x):
+        z = model(x + draw(x))
+        return z * z.detach()
+
+    model, batches = mlp(*copy.deepcopy(middle)), split(data(8, 4), 2)
+    assert "stacked along" in " ".join(
+        str(verify(model, batches, coupled, forward=stacked)).split()
+    )
+    assert verify(model, batches, coupled, forward=stopped).ok
+
+
+def test_a_counter_does_not_hide_mixing():
+    layer = Apply(lambda m, x: x - x.mean(0).detach() + 0 * m.calls.add_(1), {"calls": data(())})
+    assert "mixes the samples" in str(verify(mlp(layer), split(data(8, 4), 2), coupled))

@@ -17,7 +17,9 @@ class Samples(list[Any]):
 
 def count(batch: Any) -> int:
     """The number of samples, on which all parts that are not constants must agree."""
-    if _is_sample_list(batch):
+    if isinstance(batch, torch.utils.data.DataLoader):
+        sizes = {}
+    elif _is_sample_list(batch):
         sizes = {"batch": len(batch)}
     else:
         sizes = dict(_sizes(batch, "batch", guess=False))
@@ -97,6 +99,13 @@ def _length(value: Any, path: str, rows: int) -> int | None:
 
 def _sizes(value: Any, path: str, guess: bool) -> Iterator[tuple[str, int]]:
     """Evidence for the number of rows. Lists of tensors can be read two ways, so need `guess`."""
+    if isinstance(value, Tensor) and (
+        value.is_nested or not (value.is_sparse or value.layout == torch.strided)
+    ):
+        raise UsageError(
+            f"{path} is nested or compressed, so its rows cannot be cut. Pad it, convert it with "
+            "`.to_sparse_coo()`, or make the micro-batches yourself."
+        )
     if _is_array(value):
         yield path, value.shape[0]
         return
@@ -115,14 +124,24 @@ def _sizes(value: Any, path: str, guess: bool) -> Iterator[tuple[str, int]]:
 
 
 def _refuse_ambiguous(value: Any, path: str, decides: bool) -> None:
-    """Many equal tensors with few rows each are more likely samples, such as images, than views."""
-    if decides and isinstance(value, list) and all(map(_is_array, value)):
-        shapes = {tuple(item.shape) for item in value}
-        if len(shapes) == 1 and len(value) > max(3, value[0].shape[0]):
-            raise UsageError(
-                f"{path} could be {len(value)} samples of shape {shapes.pop()}, or {len(value)} "
-                "views of a batch. Stack samples with `torch.stack`, and pass views as a tuple."
-            )
+    """Many items of one form are more likely samples, such as images or records, than views."""
+    if not (decides and isinstance(value, list) and len(value) > 3):
+        return
+    forms = {repr(_tree.flatten(item)[1]) for item in value}
+    sizes = _array_sizes(value)
+    if len(forms) > 1 or len(sizes) != 1:
+        return
+    if _is_array(first := value[0]):
+        ranks = {len(getattr(item, "shape", ())) for item in value}
+        if len(ranks) > 1 or len(value) <= max(sizes):
+            return
+    elif _tree.items(first) is None:
+        return
+    kind = f"of shape {tuple(first.shape)}" if _is_array(first) else f"as {type(first).__name__}s"
+    raise UsageError(
+        f"{path} could be {len(value)} samples {kind}, or {len(value)} views of a batch. Stack "
+        "samples with `torch.stack` or a collate function, and pass views as a tuple."
+    )
 
 
 def _is_sample_list(batch: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcache import _tree
-from gradcache._arguments import for_each
+from gradcache._arguments import check_tower, for_each
 from gradcache._batches import per_sample
 from gradcache._batches.splitting import AutoSplit, split
 from gradcache._device.budget import free_bytes
@@ -19,6 +19,7 @@ from gradcache._parallel import Ranks
 from gradcache._process_group import Group
 from gradcache._run import Models, Options, Run
 from gradcache._state.autocast import autocast_dtype
+from gradcache._tower import resolve_device
 
 TakeStep = Callable[[Run], Tensor]
 
@@ -106,7 +107,8 @@ class _Sizer:
         self._rows = per_sample.count(batch)
         tensors = (leaf for leaf in _tree.flatten(batch)[0] if isinstance(leaf, Tensor))
         self._elements = max(1, sum(tensor.numel() for tensor in tensors) // self._rows)
-        self._device = self._run(1, None).towers[0].device or torch.device("cpu")
+        check_tower(model, [batch], options.forward, "`batches`")
+        self._device = resolve_device(model, options.device) or torch.device("cpu")
         self._key = index, torch.is_grad_enabled(), self._device, autocast_dtype(self._device.type)
         fit = _fits.get(model, {}).get(self._key)
         if fit is not None and (fit.is_limit or fit.elements >= self._rows * self._elements):

@@ -44,9 +44,14 @@ def split(batch: Any, size: Any = None, *, tokens: int | None = None) -> Iterabl
         _require_positive("size", size)
     if tokens is not None:
         _require_positive("tokens", tokens)
-        return packing.pack(batch, tokens, size)
+        return Stream(packing.pack(batch, tokens, size))
     rows = per_sample.count(batch)
-    return per_sample.cut(batch, rows, [min(size, rows - start) for start in range(0, rows, size)])
+    sizes = [min(size, rows - start) for start in range(0, rows, size)]
+    return Stream(per_sample.cut(batch, rows, sizes))
+
+
+class Stream(list[Any]):
+    """One batch's micro-batches. By its type, two of them do not pass for two streams."""
 
 
 class AutoSplit:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from gradcache._batchnorm.refusals import MICRO
 from gradcache._batchnorm.site import Call, Site
 from gradcache._errors import InexactError
+from gradcache._model.batch_statistics import without_sync_batch_norm
 from gradcache._process_group import Group
 from gradcache._state.buffers import batch_counters
 from gradcache._tower import MicroBatch, Tower
@@ -31,10 +32,8 @@ def eagerly(tower: Tower) -> Iterator[None]:
         stack.enter_context(tower.advancing_once(batch_counters(tower.reach.modules)))
         if "torch._dynamo" in loaded_modules:  # Otherwise nothing is compiled.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if any(isinstance(module, nn.SyncBatchNorm) for module in tower.reach.modules):
-            # It would exchange each micro-batch's statistics. The sites exchange the batch's.
-            stack.callback(setattr, nn.SyncBatchNorm, "forward", nn.SyncBatchNorm.forward)
-            nn.SyncBatchNorm.forward = nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign]
+        # It would exchange each micro-batch's statistics. The sites exchange the batch's.
+        stack.enter_context(without_sync_batch_norm(tower.reach.modules))
         yield
 
 
@@ -53,6 +52,12 @@ class Sites(dict[tuple[Layer, int], Site]):
             and module.weight is None
             and module.running_mean is None
         }
+        self._subclass_widths = {
+            module.num_features
+            for module in tower.reach.modules
+            if isinstance(module, nn.modules.batchnorm._BatchNorm)
+            and not type(module).forward.__module__.startswith("torch.")
+        }
         self._is_local: dict[int, bool] = {}
 
     def __missing__(self, key: tuple[Layer, int]) -> Site:
@@ -66,6 +71,15 @@ class Sites(dict[tuple[Layer, int], Site]):
         return next(
             (self._owned[base] for base in bases if base in self._owned), None
         ), call.input.shape[1]
+
+    def refuse_splitting(self, call: Call) -> None:
+        """For a call that belongs to no layer: ghost batch norm folds rows into the channels."""
+        width = call.input.shape[1]
+        if call.running and any(width > own and width % own == 0 for own in self._subclass_widths):
+            raise InexactError(
+                "A BatchNorm subclass splits its batch into groups with statistics of their own. "
+                'Use plain BatchNorm: with batch_norm="micro", each micro-batch is such a group.'
+            )
 
     def is_local(self, x: Tensor, ordinal: int, rows: int | None) -> bool:
         """Whether a call that belongs to no layer takes its statistics within samples or weights.
@@ -120,6 +134,7 @@ class Intercept(TorchFunctionMode):
     def find(self, call: Call) -> Site | None:
         layer = self._sites.layer(call)
         if layer[0] is None:
+            self._sites.refuse_splitting(call)
             self._anonymous += 1
             if self._sites.is_local(call.input, self._anonymous, self._rows):
                 return None

@@ -1,6 +1,11 @@
 """BatchNorm that cannot be made exact."""
 
-from torch import nn
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.jit import ScriptModule
 
 from gradcache._errors import InexactError
@@ -9,6 +14,24 @@ from gradcache._model.reach import Reach
 from gradcache._tower import Tower
 
 MICRO = 'Or accept the statistics of each micro-batch with batch_norm="micro".'
+
+
+def refusing_derivatives(normalize: Callable[[], Tensor]) -> Tensor:
+    """For a forward that gets no backward pass from us, so that any other is the model's own."""
+
+    def refuse(*_: Any) -> None:
+        raise InexactError(
+            "The forward differentiates through BatchNorm, or calls it under torch.func. That "
+            "derivative depends on the whole batch, and cannot be taken in a micro-batch. Put "
+            f"BatchNorm in eval mode for that call, or take the derivative before the step. {MICRO}"
+        )
+
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        refuse()
+    result = normalize()
+    if result.grad_fn is not None:
+        result.grad_fn.register_prehook(refuse)
+    return result
 
 
 def refuse_out_of_reach(tower: Tower) -> None:

@@ -98,7 +98,7 @@ class Segments:
     def _forward(self, lane: Lane, index: int, tensors: Tensors) -> None:
         plan, segment = lane.plan, lane.plan.segments[index]
         if plan.tape.is_random:
-            lane.random.append(self._run.state.random.capture())
+            lane.random.append(self._run.state.random.checkpoint())
         budget, is_last = self._run.budget, segment is plan.segments[-1]
         keep = budget.limit is not None and segment.is_trainable
         if keep:

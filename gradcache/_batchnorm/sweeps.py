@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from gradcache._batchnorm.intercept import Intercept, InterceptRecomputation, Sites
-from gradcache._batchnorm.refusals import MICRO
+from gradcache._batchnorm.refusals import MICRO, refusing_derivatives
 from gradcache._batchnorm.site import Call, Moments, Site
 from gradcache._cache.checks import CAUSES, fetch, tolerance
 from gradcache._errors import InexactError
 from gradcache._model import graphs
+from gradcache._refusals.moving_weights import refuse_moving_weights
 from gradcache._run import Run
 from gradcache._state.buffers import Values, batch_counters
 from gradcache._tower import MicroBatch, Tower
@@ -43,6 +44,7 @@ class Sweeps:
         self._is_reentrant = False
         for batch, inputs in tower.feed(tower.batches):
             self._rehearse(batch, inputs)
+        refuse_moving_weights(run.state.idle.changed(beyond_rounding=True), "exact BatchNorm")
         self._random_after = run.state.random.capture()
 
     def _rehearse(self, batch: MicroBatch, inputs: list[Any]) -> None:
@@ -53,10 +55,12 @@ class Sweeps:
             self._after[site].update(path)
             path.append(site)
             self._running.update(t if t._base is None else t._base for t in call.running)
-            return call.provisional()
+            return refusing_derivatives(call.provisional)
 
         self._run.state.record(batch, inputs)
-        self._tower.call(batch, inputs, Intercept(self.sites, batch, handler))
+        outputs, _ = self._tower.call(batch, inputs, Intercept(self.sites, batch, handler))
+        if self._run.training and batch.index == 0:
+            self._run.survey(self._tower, batch, outputs)
 
     def _sweep(self, label: str) -> Iterator[tuple[MicroBatch, list[Any]]]:
         tower = self._tower
@@ -180,7 +184,8 @@ class Sweeps:
         run, tower = self._run, self._tower
         for batch, inputs in self._sweep("replay"):
             intercept = InterceptRecomputation(self.sites, batch, _normalize)
-            outputs, structure = tower.call(batch, inputs, intercept)
+            with run.state.gradients.left_alone(check=batch is tower.batches[-1]):
+                outputs, structure = tower.call(batch, inputs, intercept)
             run.check.compare(tower.latents, batch.index, outputs, structure)
             roots, grads = tower.latents.shares(batch.index, outputs)
             # From edges: torch would switch the interception off for a call that names tensors.

@@ -86,6 +86,7 @@ class Tape:
     outputs: list[Any] = field(default_factory=list)
     structure: _tree.Node | None = None
     is_random: bool = False
+    constants: set[Tensor] = field(default_factory=set)  # What it reads and did not see made.
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -142,7 +143,7 @@ class Recorder(Intercept):
     def finish(self, outputs: list[Any], structure: _tree.Node | None) -> Tape:
         self.tape.outputs = [self._symbol(output) for output in outputs]
         self.tape.structure = structure
-        self.tape.is_random = self._random.capture() != self._start
+        self.tape.is_random = self._random.reseeds_cudnn or self._random.capture() != self._start
         if self._running & self._consulted:
             self._refuse("it reads the running statistics that BatchNorm is moving")
         if self._random.python_has_moved(self._start):
@@ -247,6 +248,7 @@ class Recorder(Intercept):
             if (value := self._values.get(item)) is not None:
                 value.requires_grad |= item.requires_grad  # A write to a view can change this.
                 return value
+            self.tape.constants.add(item)
             if item.grad_fn is not None and item.grad_fn._sequence_nr() >= self._clock:
                 self._refuse("part of it runs in TorchScript or a custom autograd function")
         if isinstance(item, torch.Generator) and not self._random.tracks(item):

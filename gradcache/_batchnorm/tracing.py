@@ -30,12 +30,19 @@ def trace(run: Run, tower: Tower, sites: Sites) -> dict[Tape, list[MicroBatch]]:
 
 
 def _record(run: Run, tower: Tower, sites: Sites, batch: MicroBatch) -> Tape:
-    tape, changed = _record_once(run, tower, sites, batch)
-    if changed:  # It may only have filled a cache.
+    """Again, while a forward leaves something new behind. It may only have filled a cache."""
+    known = {*tower.reach.leaves, *(x for _, x in _attributes(tower) if isinstance(x, Tensor))}
+    for _ in range(3):
         tape, changed = _record_once(run, tower, sites, batch)
-    if changed:
-        raise Untraceable(f"each forward changes the attribute {changed}")
-    return tape
+        if not changed and tape.constants <= known:
+            return tape
+        known |= tape.constants
+    raise Untraceable(
+        f"each forward changes the attribute {changed}"
+        if changed
+        else "it makes a tensor in a way that cannot be recorded, such as torch.FloatTensor(...), "
+        "Variable, from_numpy or TorchScript (torch.tensor and torch.as_tensor can be)"
+    )
 
 
 def _record_once(

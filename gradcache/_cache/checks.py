@@ -32,9 +32,15 @@ def tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
     if dtypes != {torch.float64}:
         if reduced := autocast_dtype(device.type):
             dtypes.add(reduced)
-        if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        # With `benchmark`, a replay on autograd's thread may tune its way to other convolutions.
+        retunes = torch.backends.cudnn.benchmark and is_tf32(torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+        if device.type == "cuda" and (retunes or is_tf32(torch.backends.cuda.matmul)):
             dtypes.add(torch.float16)  # TF32 has as many digits.
     return max((TOLERANCE.get(dtype, TOLERANCE[torch.bfloat16]) for dtype in dtypes), default=0.0)
+
+
+def is_tf32(backend: Any) -> bool:
+    return backend.fp32_precision == "tf32"
 
 
 def fetch(values: Sequence[Tensor]) -> list[Any]:
@@ -132,8 +138,9 @@ class ReplayCheck:
             return
         sizes = [_norm(_finite(column.pieces[index])) for column, index in self._places]
         values = fetch([*self._distances, *sizes])
+        places, self._places, self._distances = self._places, [], []
         for (column, index), distance, size in zip(
-            self._places, values, values[len(sizes) :], strict=False
+            places, values, values[len(sizes) :], strict=False
         ):
             cached = column.pieces[index]
             weights = () if cached.dtype == torch.float64 else self._dtypes

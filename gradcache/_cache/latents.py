@@ -25,6 +25,8 @@ class Column:
     def __init__(self, name: str, first: Tensor, is_buffer: bool, expected: int) -> None:
         if first.layout != torch.strided or first.is_nested:
             raise UsageError(f"{name} is a sparse or nested tensor. Make it dense, {_SELECT}")
+        if graphs.is_freed(first):
+            raise UsageError(f"{name} is a parameter that FSDP has freed. Return its `.clone()`.")
         self.name = name
         self.pieces = Pieces(first, expected)
         self.shared = first.dim() == 0 or is_buffer or graphs.is_parameter_function(first)
@@ -144,7 +146,11 @@ class Latents:
         for position, constant in self._constants.items():
             if not _equal(leaves[position], constant):
                 name = _tree.paths(structure, self.name)[position]
-                return f"{name} is {leaves[position]!r:.60}, not {constant!r:.60}"
+                now, first = f"{leaves[position]!r:.60}", f"{constant!r:.60}"
+                kind = type(constant).__name__
+                return (
+                    f"{name} is {now}, not {first}" if now != first else f"{name} is a new {kind}"
+                )
         return None
 
     def join(
@@ -156,6 +162,8 @@ class Latents:
             _check_shapes(column, columns)
         for column in columns:
             column.shared = column.shared or _is_broadcast(column, columns, input_rows)
+            if not column.shared:
+                _check_batch_first(column, input_rows)
         leaves = dict(self._constants)
         for position, column in self.columns.items():
             if column.last_trainable is None:
@@ -187,6 +195,22 @@ class Latents:
                 roots.append(outputs[position])
                 grads.append(share)
         return roots, grads
+
+
+def _check_batch_first(column: Column, input_rows: list[int | None]) -> None:
+    """A recurrent layer's last state is [layers, rows, width], even with `batch_first`."""
+    shapes = column.pieces.shapes
+    if (
+        len(shapes) > 1
+        and len(shapes[0]) > 2
+        and len(set(column.rows)) == 1
+        and [shape[1] for shape in shapes] == input_rows
+        and shapes[0][0] % max(shapes[0][1], 1)
+    ):
+        raise UsageError(
+            f"{column.name} has shape {tuple(shapes[0])} for {input_rows[0]} samples, so they seem "
+            "to be on dimension 1. Outputs are joined on dimension 0: transpose it in `forward=`."
+        )
 
 
 def _check_shapes(column: Column, columns: list[Column]) -> None:
@@ -222,11 +246,14 @@ def _is_broadcast(column: Column, columns: list[Column], input_rows: list[int | 
     """Whether this is a constant that only looks like rows: a scale of shape [1], prototypes."""
     first, rows = column.pieces[0], column.rows
     embeddings = (c for c in columns if not c.shared and c.pieces[0].is_floating_point())
+    trainable = (c for c in columns if not c.shared and c.last_trainable is not None)
     has_other_rows = (
         (first.is_floating_point() or rows[0] == 1)
         and (column.last_trainable is not None or first.dim() > 1 or rows[0] == 1 or input_rows[0])
         and rows != input_rows
         and any(other.rows != rows for other in embeddings)
+        # Weights or labels that happen to be equal have the rows of what they belong to.
+        and not (column.last_trainable is None and any(c.rows == rows for c in trainable))
     )
     return bool(
         (has_other_rows or column.resembles_parameter)

@@ -55,7 +55,8 @@ class Pieces:
             return per_sample.concatenate(list(self))
         rows = self.flat().view(sum(shape[0] for shape in self.shapes), *self.shapes[0][1:])
         # Copy on write, so that a loss which only reads the latents costs no second copy.
-        return torch._lazy_clone(rows) if rows.is_cpu or rows.is_cuda else rows.clone()
+        # Not on CUDA, where that copy would not wait for the stream that fills the block.
+        return torch._lazy_clone(rows) if rows.is_cpu else rows.clone()
 
 
 @functools.lru_cache(maxsize=256)

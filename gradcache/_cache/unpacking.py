@@ -71,9 +71,10 @@ class Unpacking:
 
 def _widen(column: Column, joined: Tensor, sample: Tensor) -> Tensor:
     width = max(sample.shape[1], joined.shape[1])
-    if joined.is_floating_point() or joined.is_complex():
+    is_real = joined.is_floating_point() or joined.is_complex()
+    if is_real and (column.last_trainable is not None or joined.dim() > 2):
         return _pad(joined, width, 0)
-    # Labels must get back what marks their padding, such as -100.
+    # Labels and masks must get back what marks their padding, such as -100.
     pieces = zip(joined.split(column.rows), column.pieces.shapes, strict=True)
     return torch.cat([_pad(piece[:, : shape[1]], width, sample[0, -1]) for piece, shape in pieces])
 

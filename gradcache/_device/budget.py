@@ -5,6 +5,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import torch
@@ -25,13 +26,15 @@ class Budget:
     Dropping the oldest means that what is replayed is the start of a stream, in order.
     """
 
-    def __init__(self, limit: int | None, resident: Iterable[Tensor]) -> None:
-        self.limit = limit
+    def __init__(
+        self, limit: int | None, resident: Iterable[Tensor], device: torch.device | None
+    ) -> None:
+        self.limit, self._device = limit, device
         self.largest = 0  # The most bytes that one graph has held.
         self._resident = {storage_key(t) for t in resident} if limit is not None else set()
         self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._sizes: dict[Hashable, int] = {}
-        self._held = self._clock = self._allocated = self._elements = 0
+        self._held = self._clock = self._allocated = self._grown = self._elements = 0
         self._density = 0.0
 
     def make_room(self, kind: Hashable = None, elements: int = 0) -> None:
@@ -45,7 +48,12 @@ class Budget:
         guess = int(self._density * elements) or self.largest
         self._drop(self.limit - self._sizes.get(kind, guess), spare=0)
         self._elements = elements
-        self._clock, self._allocated = clock(), _allocated()
+        self._clock, self._allocated, self._grown = clock(), _allocated(self._device), 0
+
+    def end_forward(self) -> None:
+        """The allocator also sees what checkpointing and extensions hold out of sight."""
+        if self.limit is not None:
+            self._grown = _allocated(self._device) - self._allocated
 
     def keep(self, key: Hashable, payload: Any, roots: list[Any], kind: Hashable) -> None:
         """Keep `payload`, which holds the graph made since `make_room`."""
@@ -53,10 +61,7 @@ class Budget:
         if self.limit is not None:
             exact_kind = kind, clock() - self._clock  # The model may have taken another path.
             if exact_kind not in self._sizes:
-                # The allocator also sees what checkpointing and extensions hold out of sight.
-                self._sizes[exact_kind] = max(
-                    self._graph_bytes(roots), _allocated() - self._allocated
-                )
+                self._sizes[exact_kind] = max(self._graph_bytes(roots), self._grown)
             size = self._sizes[kind] = self._sizes[exact_kind]
             self.largest = max(self.largest, size)
             self._density = size / self._elements if self._elements else 0.0
@@ -110,11 +115,8 @@ def parse_memory(memory: Any, device: torch.device | None, leaves: Iterable[Tens
     )
     if match and match[2] in _UNITS:
         return int(float(match[1]) * _UNITS[match[2]])
-    if (
-        isinstance(memory, (int, float))
-        and not isinstance(memory, bool)
-        and (memory == 0 or memory >= 1)
-    ):
+    is_number = isinstance(memory, Real) and not isinstance(memory, bool)
+    if is_number and (memory == 0 or memory >= 1):
         return int(min(float(memory), 2**62))
     raise UsageError(
         f'`memory` must be a number of bytes, a size such as "6GiB", "auto" or None, '
@@ -134,8 +136,8 @@ def free_bytes(device: torch.device | None) -> int:
     return module.mem_get_info(device)[0] + cached
 
 
-def _allocated() -> int:
-    return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+def _allocated(device: torch.device | None) -> int:
+    return torch.cuda.memory_allocated(device) if device and device.type == "cuda" else 0
 
 
 def _bytes_held(tensor: Tensor) -> int:

@@ -1,21 +1,35 @@
 """Support for `torch.compile(mode="reduce-overhead")`, whose results the next call overwrites."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+_TREES = "torch._inductor.cudagraph_trees"
+
 
 def in_use() -> bool:
     """torch imports this module when it compiles such a graph."""
-    return "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
+    return _TREES in sys.modules and torch.cuda.is_initialized()
 
 
 def begin_call() -> None:
     """A first pass has no backward, so torch would wait for one and record a graph for each."""
     if in_use():
         torch.compiler.cudagraph_mark_step_begin()
+
+
+@contextmanager
+def marking_steps() -> Iterator[None]:
+    """After one mark, torch stops finding the ends of steps by itself. The user's code needs it."""
+    was_marked = _TREES in sys.modules and sys.modules[_TREES].MarkStepBox.mark_step_counter != 0
+    try:
+        yield
+    finally:
+        if _TREES in sys.modules and not was_marked:
+            sys.modules[_TREES].MarkStepBox.mark_step_counter = 0
 
 
 def rescue_gradients(leaves: Iterable[Tensor], rescued: set[Tensor]) -> None:

@@ -8,6 +8,9 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+PINNED_BYTES = 2**27  # Beyond this, the host waits for the oldest copies in one direction,
+PINNED_COUNT = 2  # but never for this many of the newest.
+
 
 class Waiting(Protocol):
     protect: bool  # Whether the model must get copies, because it may write to its input.
@@ -93,14 +96,22 @@ def _feed_ahead(batches: Iterable[W], device: torch.device) -> Iterator[tuple[W,
     """Copy the next micro-batch on a side stream while the device computes on this one.
 
     Targets are allocated on the main stream, and a copy waits for the work queued before it. So
-    however far the host runs ahead, the device holds two inputs, and nothing waits on the host.
+    however far the host runs ahead, the device holds two inputs. The host waits only when it is so
+    far ahead that the copies to come would pin too much of its memory.
     """
     main, side = torch.accelerator.current_stream(device), torch.Stream(device)
     ready = None
+    queued: deque[tuple[Any, int]] = deque()  # Each copy's event, and the bytes that it pins.
     try:
         for batch in batches:
+            while len(queued) > PINNED_COUNT and sum(size for _, size in queued) > PINNED_BYTES:
+                queued.popleft()[0].synchronize()
             main.wait_stream(side)  # For `ready`, whose copy is the only one under way.
             upcoming = batch, _start_copy(batch, device, main, side)
+            size = sum(leaf.nbytes for leaf in upcoming[1] if _is_plain_tensor(leaf))
+            queued.append((side.record_event(), size))
+            while queued and queued[0][0].query():
+                queued.popleft()
             if ready is not None:
                 yield ready
             ready = upcoming
@@ -129,9 +140,12 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 
 def _is_plain_host_tensor(leaf: Any) -> bool:
+    return _is_plain_tensor(leaf) and leaf.is_cpu
+
+
+def _is_plain_tensor(leaf: Any) -> bool:
     return (
         type(leaf) is Tensor
-        and leaf.is_cpu
         and leaf.layout == torch.strided
         and not (leaf.requires_grad or leaf.is_nested or leaf.is_quantized)
     )

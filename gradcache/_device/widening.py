@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradcache._cache.checks import is_tf32
 from gradcache._model.hooks import hooks_of
 from gradcache._run import Run
 from gradcache._state.autocast import autocast_dtype
@@ -76,6 +77,8 @@ def _is_candidate(run: Run, tower: Tower) -> bool:
     # In half precision, other kernels would round visibly otherwise than the replay's.
     if autocast_dtype(device.type) or not run.state.dtypes <= {torch.float32, torch.float64}:
         return False
+    if device.type == "cuda" and torch.float32 in run.state.dtypes and _may_use_tf32(tower.model):
+        return False
     first = source[0] if len(source) > 3 else None
     return (
         type(first) is Tensor
@@ -87,6 +90,12 @@ def _is_candidate(run: Run, tower: Tower) -> bool:
         and not any("forward" in vars(m) or m._compiled_call_impl for m in tower.model.modules())
         and not any(hooks_of(tower.reach.modules))
     )
+
+
+def _may_use_tf32(model: nn.Module) -> bool:
+    has_convolution = any(isinstance(m, nn.modules.conv._ConvNd) for m in model.modules())
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return is_tf32(torch.backends.cuda.matmul) or (has_convolution and is_tf32(convolutions))
 
 
 def _factor(tower: Tower, batch: MicroBatch) -> int:

@@ -26,6 +26,12 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its storage is gone, as that of a whole parameter is when FSDP has sharded it."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
 class Graph:
     """One walk from `roots` to the leaves. `since` is the `clock()` from before they were made."""
 

@@ -5,7 +5,7 @@ while the micro-batches run. That mean is taken once, when all ranks are known t
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcache._errors import InexactError
-from gradcache._model.batch_statistics import may_use_batch_statistics
+from gradcache._model.batch_statistics import may_use_batch_statistics, without_sync_batch_norm
+from gradcache._model.graphs import is_freed
 from gradcache._model.reach import Reach
 from gradcache._parallel import averaging, ddp
 from gradcache._parallel.deepspeed import Engine
@@ -35,6 +36,8 @@ class Ranks:
         self.group: Group | None = None
         self._is_alone = Group.is_alone()
         self._device_index: int | None = None
+        self._found: set[Tensor] = set()  # In an order that is the same on all ranks.
+        self._unsynced: list[nn.Module] = []
         if not (dist.is_available() and dist.is_initialized()):
             return
         reach = Reach(model, forward, loss_fn)
@@ -43,6 +46,11 @@ class Ranks:
         self.wrappers = [m for m in modules if isinstance(m, DistributedDataParallel)]
         for wrapper in self.wrappers:
             ddp.refuse_unsupported(wrapper)
+            if torch.is_grad_enabled() and not self._is_alone:
+                ddp.make_dynamic(wrapper)
+        self._found = set(reach.leaves)
+        # It would wait for the other ranks in every micro-batch, however many they have.
+        self._unsynced = reach.modules if self._is_alone or not pool_statistics else []
         pools = pool_statistics and may_use_batch_statistics(reach)
         fsdp1, fsdp2 = (kind.among(reach.modules, pools) for kind in (Flattened, Sharded))
         self.sharded, self.engine = fsdp1 or fsdp2, Engine.among(reach.modules)
@@ -60,9 +68,8 @@ class Ranks:
         self.group = next(filter(None, self._groups(reach.modules, pool_statistics)), None)
         if self.group and (kind := self.group.device.type) != "cpu":
             # Messages go through the current device, which a script may have left at 0.
-            self._device_index = next(
-                (x.device.index for x in reach.leaves if x.device.type == kind), None
-            )
+            devices = (leaf.device for leaf in reach.leaves if leaf.device.type == kind)
+            self._device_index = next((device.index for device in devices), None)
 
     def _groups(self, modules: list[nn.Module], pool_statistics: bool) -> Iterator[Group | None]:
         """Validation under DDP involves no other rank, unless the loss does."""
@@ -88,6 +95,10 @@ class Ranks:
     def owns(self, leaf: Tensor) -> bool:
         """Whether FSDP or DeepSpeed takes care of this leaf's gradient."""
         return any(wrapper and wrapper.owns(leaf) for wrapper in (self.sharded, self.engine))
+
+    def is_sharded(self, leaf: Tensor) -> bool:
+        is_owned = self.sharded is not None and self.sharded.owns(leaf)
+        return is_owned or hasattr(leaf, "device_mesh") or is_freed(leaf)
 
     def scale(self, loss: Tensor) -> Tensor:
         return self.engine.scale(loss) if self.engine and self._hands_over else loss
@@ -124,13 +135,13 @@ class Ranks:
                 stack.enter_context(self.sharded.managed())
             if self.engine:
                 stack.enter_context(self.engine.bypassed())
+            if self._unsynced:
+                stack.enter_context(without_sync_batch_norm(self._unsynced))
             yield
 
     def begin_step(self, gradients: Gradients) -> None:
         if self.engine and self._hands_over:
             gradients.divert(self.engine.parameters)
-        for wrapper in self.wrappers if torch.is_grad_enabled() else ():
-            ddp.forget_static_graph(wrapper)
 
     def as_output(self, loss: Tensor) -> Tensor:
         """For a loss that is backpropagated later: DDP reduces then, as after its own forward."""
@@ -139,11 +150,10 @@ class Ranks:
                 loss = ddp.as_output(wrapper, loss)
         return loss
 
-    def reduce_outside(self, leaves: list[Tensor]) -> list[Tensor]:
+    def reduce_outside(self, leaves: list[Tensor], is_disarmed: bool = False) -> list[Tensor]:
         """The rest of what `as_output` leaves to the wrappers. Returns what no rank has used."""
-        unused, outside = averaging.align(self.group, leaves), self._outside(leaves)
-        if self.sharded:
-            self.sharded.finish()
+        unused = averaging.align(self.group, leaves, self._found)
+        outside = self._outside(leaves, is_disarmed)
         averaging.average(self.group, [leaf.grad for leaf in outside if leaf.grad is not None])
         return unused
 
@@ -151,7 +161,7 @@ class Ranks:
         """Average the gradients, unless the user has switched that off in order to accumulate."""
         syncs = all(wrapper.require_backward_grad_sync for wrapper in self.wrappers)
         syncs = syncs and not self._is_alone and (self.sharded is None or self.sharded.syncs)
-        unused = averaging.align(self.group, leaves) if syncs else []
+        unused = averaging.align(self.group, leaves, self._found) if syncs else []
         if self.sharded:
             self.sharded.finish()
         if not syncs:
@@ -163,11 +173,11 @@ class Ranks:
         if self.engine:
             self.engine.backward(gradients.collect(self.engine.parameters))
         outside = [leaf.grad for leaf in self._outside(leaves) if leaf.grad is not None]
-        averaging.average(self.group, outside + gradients.set_aside())
+        averaging.average(self.group, outside + gradients.set_aside(leaves))
 
-    def _outside(self, leaves: list[Tensor]) -> list[Tensor]:
+    def _outside(self, leaves: list[Tensor], is_disarmed: bool = False) -> list[Tensor]:
         """The leaves that no wrapper averages, such as the loss's."""
-        wrappers = filter(ddp.can_reduce, self.wrappers)
+        wrappers = filter(ddp.can_reduce, [] if is_disarmed else self.wrappers)
         inside = {leaf for wrapper in wrappers for leaf in ddp.registered(wrapper)}
         ignored = {p for wrapper in self.wrappers for p in ddp.ignored(wrapper)}
         return [x for x in leaves if not (x in inside or x in ignored or self.owns(x))]

@@ -1,15 +1,19 @@
 """DistributedDataParallel: silent while the micro-batches run, then one iteration of its own.
 
 `no_sync` would not do. Under it DDP still broadcasts buffers, so a rank that has failed would leave
-the others waiting; a static graph asserts; and the last replay may miss parameters.
+the others waiting, and the last replay may miss parameters.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch import distributed as dist
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcache._errors import InexactError
@@ -44,6 +48,10 @@ def bypassed(wrapper: DistributedDataParallel) -> Iterator[None]:
     finally:
         _bypassed.pop()
         wrapper._use_python_reducer = before
+        # Only `verify` and rehearsals get here with a static graph, which must not count them.
+        is_counting = wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued
+        if is_counting and not before and torch.is_grad_enabled():
+            _renew_reducer(wrapper)
 
 
 def as_output(wrapper: DistributedDataParallel, output: Tensor) -> Tensor:
@@ -81,9 +89,7 @@ def ignored(wrapper: DistributedDataParallel) -> list[Tensor]:
 def can_reduce(wrapper: DistributedDataParallel) -> bool:
     """It would wait for the gradient of a parameter that has been frozen since."""
     flags = [parameter.requires_grad for parameter in registered(wrapper)]
-    return any(flags) and (
-        all(flags) or (wrapper.find_unused_parameters and not wrapper.static_graph)
-    )
+    return any(flags) and (all(flags) or wrapper.find_unused_parameters)
 
 
 def keep_none(unused: list[Tensor]) -> None:
@@ -94,9 +100,31 @@ def keep_none(unused: list[Tensor]) -> None:
             if leaf.grad is not None and not leaf.grad.to_dense().any():
                 leaf.grad = None
 
-    queue = torch.autograd.Variable._execution_engine.queue_callback
     if unused:
-        queue(lambda: queue(drop))  # Twice, to come after DDP's own callback.
+        after_backward(drop)
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))  # Twice, to come after DDP's own callback.
+
+
+class Arrivals:
+    """Notes whether a backward pass reaches these wrappers' parameters.
+
+    DDP reduces once after a forward. If another pass has used that up, it will not for a later one.
+    """
+
+    def __init__(self, wrappers: list[DistributedDataParallel]) -> None:
+        self._seen: set[bool] = set()
+        note = partial(lambda seen, *_: seen.add(True), self._seen)
+        parameters = (p for wrapper in wrappers for p in registered(wrapper) if p.requires_grad)
+        self._handles = [get_gradient_edge(p).node.register_hook(note) for p in parameters]
+
+    def close(self) -> bool:
+        while self._handles:
+            self._handles.pop().remove()
+        return bool(self._seen)
 
 
 def reduce(wrapper: DistributedDataParallel) -> None:
@@ -112,14 +140,26 @@ def reduce(wrapper: DistributedDataParallel) -> None:
             zeros = torch.zeros_like(parameter)
             parameter.grad = zeros.to_sparse(1) if parameter in sparse else zeros
     as_output(wrapper, loss_with_gradients(parameters, [None] * len(parameters))).backward()
-    forget_static_graph(wrapper)
 
 
-def forget_static_graph(wrapper: DistributedDataParallel) -> None:
-    """A static graph counts each parameter's gradients in its first iteration, replays included.
+def make_dynamic(wrapper: DistributedDataParallel) -> None:
+    """Replace `static_graph` by `find_unused_parameters`, for good. All ranks must do so.
 
-    So each step is made a first iteration, which reduces whatever it counted.
+    A static graph counts each parameter's gradients in its first iteration, replays included. With
+    a wrong count it stops reducing, silently.
     """
-    if wrapper.static_graph and wrapper._static_graph_delay_allreduce_enqueued:
-        wrapper.reducer._reset_state()
-        wrapper._static_graph_delay_allreduce_enqueued = False
+    if wrapper.static_graph:
+        wrapper.static_graph, wrapper.find_unused_parameters = False, True
+        _renew_reducer(wrapper)
+
+
+def _renew_reducer(wrapper: Any) -> None:
+    wrapper.reducer._remove_autograd_hooks()
+    parameters, is_sparse = wrapper._build_params_for_reducer()
+    names = wrapper._build_debug_param_to_name_mapping(parameters)
+    wrapper._ddp_init_helper(parameters, is_sparse, names, wrapper.static_graph)
+    if wrapper.static_graph:
+        wrapper.reducer._set_static_graph()
+    for hook, state in wrapper._comm_hooks:
+        dist._register_comm_hook(wrapper.reducer, state, hook)
+    _registered.pop(wrapper, None)

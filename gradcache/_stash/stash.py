@@ -9,13 +9,12 @@ from functools import cached_property
 
 from torch import Tensor
 
+from gradcache._device.transfer import PINNED_BYTES, PINNED_COUNT
 from gradcache._errors import StorageError, UsageError
 from gradcache._stash import download, room
 from gradcache._stash.file import File, Record
 from gradcache._stash.layout import is_plain
 
-PINNED_BYTES = 2**27  # Beyond this, the host waits for the oldest downloads,
-PINNED_COUNT = 2  # but never for this many of the newest.
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

@@ -26,6 +26,7 @@ class Randomness:
         self._devices: set[torch.device] = set()
         self.start: RandomState = []
         self._latest: RandomState = []
+        self.reseeds_cudnn = False
         self._moved: set[int] = set()  # The sources that anything has drawn from.
         defaults: list[Any] = [torch.default_generator, random._inst]  # type: ignore[attr-defined]
         if numpy := _numpy_random(load=True):
@@ -60,6 +61,13 @@ class Randomness:
                 self._moved.add(index)
         return self._latest.copy()
 
+    def checkpoint(self) -> RandomState:
+        """The state to `rewind` to for a replay of what comes next."""
+        state = self.capture()
+        if self.reseeds_cudnn:  # Setting the state does, as it will before the replay.
+            self.restore(state)
+        return state
+
     def tracks(self, generator: torch.Generator) -> bool:
         return id(generator) in self._generators
 
@@ -70,13 +78,22 @@ class Randomness:
 
     def rewind(self, state: RandomState) -> None:
         """Set the generators that captures saw moving: the quick way between micro-batches."""
-        for index in self._moved:
+        for index in range(len(state)) if self.reseeds_cudnn else self._moved:
             if index < len(state):
                 self._sources[index].set(state[index])
 
     def restore(self, state: RandomState) -> None:
         for source, entry in zip(self._sources, state, strict=False):
             source.set(entry)
+
+
+def draws_in_cudnn(module: torch.nn.Module) -> bool:
+    """cuDNN's recurrent layers keep a state for dropout, which they seed from torch's generator."""
+    return (
+        isinstance(module, torch.nn.RNNBase)
+        and module.dropout > 0
+        and any(weight.is_cuda for weight in module.parameters())
+    )
 
 
 def _accelerator_in_use() -> list[torch.device]:

@@ -1,11 +1,15 @@
 """The `.grad` of every leaf that a step reaches: restored on failure, and hooked only once."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from gradcache._errors import InexactError
+
+_UNCHECKED = nullcontext()
 
 
 class Gradients:
@@ -64,6 +68,20 @@ class Gradients:
             for leaf, grad in grads.items():
                 leaf.grad = grad
 
+    def left_alone(self, check: bool) -> AbstractContextManager[None]:
+        """For a forward that is repeated. One check in a pass will do."""
+        return self._refusing_changes() if check else _UNCHECKED
+
+    @contextmanager
+    def _refusing_changes(self) -> Iterator[None]:
+        before = [(leaf, leaf.grad, _version(leaf.grad)) for leaf in self._before]
+        yield
+        if any(x.grad is not grad or _version(grad) != version for x, grad, version in before):
+            raise InexactError(
+                "The model's forward calls backward() or zero_grad(), which a replay would repeat. "
+                "Take an inner gradient with `torch.autograd.grad`, which leaves `.grad` alone."
+            )
+
     def deliver(self) -> None:
         self._reattach_hooks()
         # Copied, because under DDP the old gradient and the new can be one view of a bucket.
@@ -80,9 +98,10 @@ class Gradients:
     def leaves(self) -> list[Tensor]:
         return list(self._before)
 
-    def set_aside(self) -> list[Tensor]:
-        """The earlier gradients of the leaves with hooks, to which `deliver` will add."""
-        return [before[1] for leaf in self._held_back if (before := self._before[leaf])]
+    def set_aside(self, leaves: list[Tensor]) -> list[Tensor]:
+        """The earlier gradients of those with hooks, to which `deliver` will add."""
+        held_back = set(self._held_back)
+        return [before[1] for x in leaves if x in held_back and (before := self._before[x])]
 
     def _put_back(self, leaves: Iterable[Tensor]) -> None:
         with torch.no_grad():
@@ -96,6 +115,10 @@ class Gradients:
         while self._hooks:
             hooks, saved = self._hooks.pop()
             hooks.update(saved)
+
+
+def _version(grad: Tensor | None) -> int | None:
+    return None if grad is None else grad._version
 
 
 class Leaves(Gradients):

@@ -15,8 +15,9 @@ from gradcache._model.graphs import Graph, clock
 from gradcache._model.reach import Reach
 from gradcache._state.autocast import autocast_dtype, without_autocast
 from gradcache._state.buffers import Buffers, Values
-from gradcache._state.generators import Randomness, RandomState
+from gradcache._state.generators import Randomness, RandomState, draws_in_cudnn
 from gradcache._state.gradients import Gradients
+from gradcache._state.weights import Norms
 from gradcache._tower import MicroBatch
 
 
@@ -29,10 +30,13 @@ class State:
         self.modules = list({id(m): m for reach in reaches for m in reach.modules}.values())
         self.dtypes = {leaf.dtype for leaf in leaves}
         self.random = Randomness((g for reach in reaches for g in reach.generators), devices)
+        self.random.reseeds_cudnn = any(map(draws_in_cudnn, self.modules))
         self.gradients = Gradients()
         self.buffers = Buffers(self.modules)
         self.leaves = [leaf for leaf in leaves if not (is_lazy(leaf) or leaf.is_inference())]
         self._versions = [leaf._version for leaf in self.leaves]
+        self.idle = Norms()  # Of weights that the graph does not reach, after a first forward.
+        self.moved: list[Tensor] = []  # Those of them that later forwards have changed.
         self._modes = self.modes()
         self.device_types = {"cpu", *(device.type for device in devices)}
         self._autocast = [kind for kind in self.device_types if autocast_dtype(kind)]
@@ -40,6 +44,7 @@ class State:
         self.bypasses_accumulators = False
         self.reached: set[Tensor] = set()  # The leaves of the graphs that were surveyed.
         self.has_reentrant_checkpoint = False
+        self.proxies: list[dict[Tensor, Tensor]] = []  # Each tower's.
         self._shares_graph = False
         self._rescued: set[Tensor] = set()
         self._backward_random: RandomState | None = None
@@ -86,7 +91,7 @@ class State:
     def written(self) -> list[Tensor]:
         """The parameters that something has written to since the call began."""
         versions = zip(self.leaves, self._versions, strict=True)
-        return [leaf for leaf, version in versions if leaf._version != version]
+        return [*{*self.moved, *(leaf for leaf, version in versions if leaf._version != version)}]
 
     def mark(self, first: bool) -> Buffers:
         """The buffers as they are now. Before the first tower, the rollback's copy serves."""
@@ -97,7 +102,7 @@ class State:
         for leaf in inputs:
             if isinstance(leaf, Tensor) and not leaf.is_cpu:
                 self.random.include(leaf.device)
-        batch.random, batch.clock = self.random.capture(), clock()
+        batch.random, batch.clock = self.random.checkpoint(), clock()
 
     def survey(self, roots: Iterable[Any], since: int) -> Graph:
         """Learn a graph's leaves, and whether part of it must survive its backward pass."""
@@ -121,7 +126,8 @@ class State:
         if self._backward_random is not None:
             self._backward_random = self.random.capture()
         if cudagraphs.in_use():
-            cudagraphs.rescue_gradients(self.leaves, self._rescued)
+            inputs = (proxy for proxies in self.proxies for proxy in proxies.values())
+            cudagraphs.rescue_gradients((*self.gradients.leaves, *inputs), self._rescued)
 
     def deliver_to_inputs(self, proxies: list[tuple[Tensor, Tensor]]) -> None:
         """Backpropagate, once, through whatever made the inputs that require gradients."""

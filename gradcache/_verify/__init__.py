@@ -33,7 +33,10 @@ FORWARD = (
     "dimension 0 (return them as a tuple), a result that depends on the number of rows, a loss "
     "that reads the model's attributes, or Python state that each forward changes."
 )
-QUIET = "Random layers were switched off for this comparison."
+QUIET = "Random layers were switched off, and other draws fixed, for this comparison."
+STOPPED = (
+    "A stop-gradient, such as `.detach()`, also differs from finite differences, and is no fault."
+)
 NOT_FULL = (
     "Not compared with one call on the full batch: the micro-batches cannot be joined, or the "
     "model is random or stateful even in eval mode. Such a comparison sees more."
@@ -97,7 +100,7 @@ def _judge(trial: Trial, allowed: float) -> Report:
         report.cause = STATE
         return report
     # That reference shares the micro-batches, so it cannot show what cutting the batch changes.
-    with trial.without_dropout():
+    with trial.without_randomness():
         quiet = _against_full_batch(trial, allowed)
     if quiet is not None and not quiet.ok:
         quiet.notes.append(QUIET)
@@ -114,7 +117,7 @@ def _judge(trial: Trial, allowed: float) -> Report:
 def _judge_random_with_batch_norm(trial: Trial, allowed: float) -> Report:
     """Here plain autograd has no way to draw the same masks and pool the statistics too."""
     trial.step()  # It may refuse.
-    with trial.without_dropout():
+    with trial.without_randomness():
         report = _against_full_batch(trial, allowed)
     if report is not None:
         report.notes.append(QUIET)
@@ -125,6 +128,7 @@ def _judge_random_with_batch_norm(trial: Trial, allowed: float) -> Report:
     report.notes.append(NOT_FULL)
     if report.faults:
         report.cause = BACKWARD
+        report.notes.append(STOPPED)
     elif mixes_samples(trial, allowed, is_stateful=True):
         report.cause = MIXING
     return report
@@ -133,7 +137,7 @@ def _judge_random_with_batch_norm(trial: Trial, allowed: float) -> Report:
 def _against_full_batch(trial: Trial, allowed: float) -> Report | None:
     """None if one call on the full batch is impossible, or would differ by design."""
     full = trial.full_batch()
-    if full is None or full.is_random or full.is_stateful:
+    if full is None or full.is_random or full.is_stateful or not full.loss.isfinite().all():
         return None
     report = Report(FULL, compare(trial.step(), full), allowed)
     if not report.faults:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradcache import _tree
-from gradcache._verify.trial import Trial, join
+from gradcache._verify.trial import Trial, are_equal, join
 
 
 def mixes_samples(trial: Trial, allowed: float, is_stateful: bool) -> bool:
@@ -32,12 +32,13 @@ def _mixes(trial: Trial, index: int, batch: Any, allowed: float, is_stateful: bo
     order = [*range(rows - replaced), *range(replaced)]
     other = _tree.map_tensors(lambda x: x[order] if x.shape[:1] == (rows,) else x, batch)
     with _outputs(trial, index, batch) as (first, _):
-        pass
+        buffers = trial.state_buffers()
     with _outputs(trial, index, other) as (second, _):
         if all(
             _changed(a, b, allowed) <= replaced / rows for a, b in zip(first, second, strict=True)
         ):
             return False
+        is_stateful &= not are_equal(buffers, trial.state_buffers())  # A counter holds no data.
     return not is_stateful or _gradient_crosses(trial, index, batch)
 
 

@@ -17,9 +17,12 @@ from gradcache._calling import call_loss
 from gradcache._engine import take_step
 from gradcache._model import graphs
 from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
+from gradcache._refusals.refills import without_refills
 from gradcache._run import Models, Options, Run
 from gradcache._state.buffers import Values, power_iteration_vectors
 from gradcache._tower import Tower
+from gradcache._verify import float64
+from gradcache._verify.draws import FixedDraws
 
 
 @dataclass
@@ -40,7 +43,7 @@ class Trial:
             **options,
             "scaler": None,
         }  # It would only multiply both sides.
-        settings = Options(**self.options)
+        settings = Options.of(self.options)
         towers = make_towers(model, batches, settings.forward, settings.device)
         self.streams = [[_cut_off(batch) for batch in _read(tower.source)] for tower in towers]
         self.device = towers[0].device or torch.device("cpu")
@@ -95,10 +98,10 @@ class Trial:
 
     def _plain(self, streams: list[list[Any]]) -> Outcome:
         with self.undone(streams) as run:
-            before, clock = self._state_buffers(), graphs.clock()
+            before, clock = self.state_buffers(), graphs.clock()
             outputs = tuple(self.forward(run, tower) for tower in run.towers)
             is_random = run.state.random.capture() != run.state.random.start
-            after = self._state_buffers()
+            after = self.state_buffers()
             loss = call_loss(self.loss_fn, outputs if run.has_towers else outputs[0])
             run.state.survey([loss], clock)
             # Checkpointing would move these a second time, and `step` does not.
@@ -109,7 +112,7 @@ class Trial:
             statistics.restore()
             outcome = self._outcome(loss)
         outcome.is_random = is_random
-        outcome.is_stateful = len(before) != len(after) or not all(map(torch.equal, before, after))
+        outcome.is_stateful = not are_equal(before, after)
         return outcome
 
     @staticmethod
@@ -139,7 +142,7 @@ class Trial:
         """Start from no gradients, and undo more than a rollback does: weights and attributes."""
         with torch.enable_grad():
             run = self._run(streams, batch_norm="micro")
-            attributes = [vars(module).copy() for module in self.modules]
+            attributes = [(m, vars(m).copy()) for m in self.modules if m not in run.ranks.wrappers]
             weights = Values(self.leaves)
             try:
                 run.state.gradients.watch(self.leaves)  # Takes their hooks off, too.
@@ -151,44 +154,33 @@ class Trial:
             finally:
                 run.state.roll_back()
                 weights.restore()
-                for module, saved in zip(self.modules, attributes, strict=True):
+                for module, saved in attributes:
                     vars(module).clear()
                     vars(module).update(saved)
 
     @contextmanager
-    def without_dropout(self) -> Iterator[None]:
-        """Eval mode for all but BatchNorm."""
+    def without_randomness(self) -> Iterator[None]:
+        """Eval mode for all but BatchNorm, and constants for the draws that remain."""
         modes = [module.training for module in self.modules]
         try:
             for module in self.modules:
                 module.training &= module in self._norms
-            yield
+            with FixedDraws():
+                yield
         finally:
             for module, mode in zip(self.modules, modes, strict=True):
                 module.training = mode
 
     @contextmanager
     def in_float64(self) -> Iterator[None]:
-        buffers = (b for module in self.modules for b in module.buffers(recurse=False))
-        originals = {tensor: tensor.data for tensor in (*self.leaves, *buffers)}
-        grads = [(leaf, leaf.grad) for leaf in self.leaves]
-        streams, default = self.streams, torch.get_default_dtype()
+        leaves, streams = self.leaves, self.streams
         try:
-            for leaf, _ in grads:
-                leaf.grad = None
-            for tensor, data in originals.items():
-                tensor.data = _double(data)
-            self.streams = [[_tree.map_tensors(_double, b) for b in stream] for stream in streams]
-            torch.set_default_dtype(torch.float64)
-            with torch.autocast(self.device.type, enabled=False):
-                yield
+            with float64.converted(self.modules, leaves) as self.leaves:
+                self.streams = [[_tree.map_tensors(float64.double, b) for b in s] for s in streams]
+                with torch.autocast(self.device.type, enabled=False):
+                    yield
         finally:
-            torch.set_default_dtype(default)
-            self.streams = streams
-            for tensor, data in originals.items():
-                tensor.data = data
-            for leaf, grad in grads:
-                leaf.grad = grad
+            self.leaves, self.streams = leaves, streams
 
     def _batches(self, streams: list[list[Any]]) -> Any:
         return streams if isinstance(self.model, (tuple, list)) else streams[0]
@@ -199,7 +191,7 @@ class Trial:
         run.state.frees_shared_graph = False  # The other runs need it, and so does the user.
         return run
 
-    def _state_buffers(self) -> list[Tensor]:
+    def state_buffers(self) -> list[Tensor]:
         """Copies of the buffers that `step` advances once for each micro-batch."""
         once = set(power_iteration_vectors(self.modules))
         return [
@@ -230,17 +222,15 @@ def join(stream: list[Any]) -> Any:
     return whole_batch(stream)
 
 
+def are_equal(left: list[Tensor], right: list[Tensor]) -> bool:
+    return len(left) == len(right) and all(map(torch.equal, left, right))
+
+
 def _read(source: Any) -> Any:
     """The batch fits, so an automatic size would leave nothing to verify."""
-    return split(source.batch, 2) if isinstance(source, AutoSplit) else source
+    return split(source.batch, 2) if isinstance(source, AutoSplit) else without_refills(source)
 
 
 def _cut_off(batch: Any) -> Any:
     """Backward passes must not reach, and free, the graph that made an input."""
     return _tree.map_tensors(lambda x: x.detach().requires_grad_() if x.requires_grad else x, batch)
-
-
-def _double(tensor: Tensor) -> Tensor:
-    if tensor.is_floating_point() or tensor.is_complex():
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
-    return tensor

@@ -21,8 +21,10 @@ from gradcache._errors import InexactError, UsageError
 from gradcache._model.reach import Reach
 from gradcache._process_group import Group
 from gradcache._refusals.models import allowing_opacus
+from gradcache._state.autocast import without_autocast
 from gradcache._state.buffers import Buffers
 from gradcache._state.generators import Randomness
+from gradcache._state.weights import Norms
 from gradcache._tower import Forward
 from gradcache.integrations._coupling import CouplingCheck, refuse_coupled_forward
 from gradcache.integrations._extras import needs_extra
@@ -77,7 +79,8 @@ def per_example_step(
             outputs = call(piece)
             coupling.add(outputs)
             loss = call_loss(loss_fn, outputs)
-            loss.backward()
+            with without_autocast([device.type]):
+                loss.backward()
             _require_one_gradient_each(optimizer, _count(piece))
             total = total + loss.detach() * (_count(piece) / rows if is_mean else 1)
             _clip_and_add(optimizer)
@@ -158,10 +161,21 @@ def _private(model: Any, loss_fn: Any, optimizer: Any, forward: Any) -> Iterator
                 "so its gradient would get no noise. Freeze it (use a fixed temperature), or make "
                 "it part of the model before make_private."
             )
-    buffers = Buffers(reach.modules)
+    if any(getattr(module, "max_norm", None) is not None for module in reach.modules):
+        raise InexactError(
+            "An embedding with `max_norm` rescales the rows that the data names, which would "
+            "record them without noise. Leave that option out."
+        )
+    buffers, weights = Buffers(reach.modules), Norms(reach.leaves)
     _clear(optimizer)
     try:
         yield
+        if changed := weights.changed():
+            raise InexactError(
+                f"The model or the loss wrote to a weight of shape {tuple(changed[0].shape)}, "
+                "which may now record the data without noise. Remove that write, and load the "
+                "weights again."
+            )
         if not buffers.are_unchanged():
             raise InexactError(
                 "The model or the loss updates a buffer, such as running statistics or a queue, "
@@ -200,6 +214,7 @@ def _assign(rows: int, groups: int, assignment: Tensor | None, generator: Any) -
     if assignment is None:
         device = "cpu" if generator is None else generator.device
         assignment = torch.randint(groups, (rows,), generator=generator, device=device)
+    assignment = torch.as_tensor(assignment)
     numbers = assignment.tolist()
     if assignment.shape != (rows,) or any(n not in range(groups) for n in numbers):
         raise UsageError(f"`assignment` must hold {rows} whole numbers from 0 to {groups - 1}.")
@@ -228,7 +243,8 @@ def _clear(optimizer: Any) -> None:
 def _clip_and_add(optimizer: Any) -> None:
     """A skipped step clips the per-sample gradients into a sum, which `zero_grad` then keeps."""
     optimizer.signal_skip_step()
-    optimizer.step()
+    with without_autocast([optimizer.params[0].device.type]):
+        optimizer.step()
     optimizer.zero_grad(set_to_none=True)
 
 
@@ -236,4 +252,5 @@ def _add_noise_and_step(optimizer: Any) -> None:
     """A real step with no further samples, so that an empty batch is noised and counted too."""
     for parameter in optimizer.params:
         parameter.grad_sample = parameter.new_zeros(0, *parameter.shape)
-    optimizer.step()
+    with without_autocast([optimizer.params[0].device.type]):
+        optimizer.step()

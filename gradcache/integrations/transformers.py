@@ -55,7 +55,7 @@ class CachedTrainer(Trainer):
         if micro_batch is None and tokens is None:
             raise UsageError("Say how much fits on the device, with `micro_batch=` or `tokens=`.")
         self._options = {"forward": forward, **(options or {})}
-        Options(**self._options)
+        Options.of(self._options)
         super().__init__(*args, **kwargs)
         self.loss_fn, self._towers = loss_fn, towers
         self._micro_batch, self._tokens = micro_batch, tokens
@@ -87,11 +87,12 @@ class CachedTrainer(Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         known = {*self.model.parameters(), *self._loss_module.parameters()}
-        for leaf in Reach(self.loss_fn).leaves:
+        for leaf in Reach(self.loss_fn, self._options["forward"]).leaves:
             if leaf not in known and leaf.grad is not None:
                 raise UsageError(
-                    f"`loss_fn` uses a parameter of shape {tuple(leaf.shape)} that the trainer "
-                    "cannot optimise or save. Make the loss an nn.Module that owns it."
+                    f"`loss_fn` or `forward` uses a parameter of shape {tuple(leaf.shape)} that "
+                    "the trainer cannot optimise or save. Make it part of the model, or make the "
+                    "loss an nn.Module that owns it."
                 )
         return loss
 
@@ -263,11 +264,6 @@ def _refuse_unsupported(trainer: Trainer) -> None:
         ("compute_loss_func", trainer.compute_loss_func, "Pass the loss as `loss_fn`."),
         ("label_smoothing_factor", args.label_smoothing_factor, "Smooth in `loss_fn`."),
         ("dispatch_batches", accelerator.dispatch_batches, "It moves the batch: leave it unset."),
-        (
-            "ddp_static_graph",
-            getattr(args, "ddp_static_graph", None) and args.gradient_accumulation_steps > 1,
-            "DDP cannot begin a static graph by accumulating: leave out one of the two.",
-        ),
         (
             "torch_compile",
             accelerator.state.dynamo_plugin.backend.value != "NO",

@@ -271,3 +271,66 @@ def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monk
     countdown[0] = 0
     assert step(before, batches, coupled) == loss
     assert_same(model, before, 0)
+
+
+def below(lengths):
+    return torch.arange(3)[None] < lengths[:, None]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    "unseen",
+    [
+        lambda lengths: below(torch.LongTensor(lengths)),
+        lambda lengths: below(torch.autograd.Variable(lengths)),
+        lambda lengths: torch.jit.script(below)(lengths),
+    ],
+)
+def test_data_that_bypasses_the_recording_is_not_baked_in(unseen):
+    def forward(model, batch):
+        return model(batch[0]) * unseen(batch[1])
+
+    whole = data(8, 4), torch.tensor([3, 3, 1, 2, 2, 1, 3, 3])  # The first is like the last.
+    with pytest.warns(UserWarning, match="cannot be recorded"):
+        assert_matches(
+            mlp(block()),
+            split(whole, 2),
+            coupled,
+            lambda twin: coupled(forward(twin, whole)),
+            forward=forward,
+        )
+
+
+def test_a_constant_from_outside_is_recorded():
+    shift = data(3)
+    with traced():
+        assert_full_batch(mlp(block()), data(8, 4), forward=lambda model, x: model(x) + shift)
+
+
+def steepest(m, x):
+    (grad,) = torch.autograd.grad(m.a(probe := x.detach().requires_grad_()).sin().sum(), probe)
+    return m.b(x + grad.sign())
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated", "ignore:Exact BatchNorm")
+@pytest.mark.parametrize("function", [steepest, lambda m, x: torch.func.jvp(m.a, (x,), (x,))[1]])
+def test_a_derivative_through_batch_norm_inside_the_forward_is_refused(function):
+    layer = Apply(function, a=nn.BatchNorm1d(6, track_running_stats=False), b=block())
+    with pytest.raises(GradCacheError, match="differentiates through BatchNorm"):
+        step(mlp(layer), split(data(8, 4), 2), coupled)
+
+
+def test_a_derivative_beside_batch_norm_is_exact():
+    with pytest.warns(UserWarning, match="uses autograd"):
+        assert_full_batch(mlp(Apply(steepest, a=nn.Linear(6, 6), b=block())), data(8, 4))
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_subclass_that_splits_its_batch_is_refused(size):
+    class Ghost(nn.BatchNorm1d):
+        def forward(self, x):
+            running = self.running_mean.repeat(2), self.running_var.repeat(2)
+            return F.batch_norm(x.view(-1, 12, 1).repeat(1, 1, 2), *running, training=True)
+
+    with pytest.raises(GradCacheError, match="splits its batch"):
+        step(nn.Sequential(mlp()[0], Ghost(6)).double(), split(data(8, 4), size), coupled)

@@ -1,10 +1,13 @@
 """`step` on the toy device: what its meter shows."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import gradcache
+from gradcache._device import transfer
 from tests.devices import scenarios
 from tests.devices.backend import DEVICE, meter
 from tests.devices.streams import MainStream, SideStream, prefetching
@@ -89,6 +92,14 @@ def check_the_next_copy_overlaps_each_forward():
         model.register_forward_pre_hook(lambda *_: under_way.append(len(side.pending)))
         gradcache.step(model, data(8, 4).split(2), coupled)
     assert under_way == [1, 1, 1, 0, 1, 1, 0] and side.copies == 7
+
+
+def check_the_host_pins_only_so_much_ahead():
+    for limit, expected in ((0, 3), (2**27, 16)):
+        with prefetching() as side, mock.patch.object(transfer, "PINNED_BYTES", limit):
+            with torch.no_grad():
+                gradcache.step(mlp().to(DEVICE), data(32, 4).split(2), coupled)
+            assert side.most_unawaited == expected
 
 
 def check_a_missing_wait_would_show():

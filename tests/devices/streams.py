@@ -1,6 +1,7 @@
 """CUDA's prefetch path on the toy device, with streams that do the worst that real ones may."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -15,10 +16,17 @@ class SideStream:
     def __init__(self):
         self.pending = []
         self.copies = 0
+        self.unawaited, self.most_unawaited = [], 0  # Its events, which finish only when awaited.
         self.safe = 0  # Memory allocated later may still be in use by the main stream's past work.
 
     def wait_stream(self, main):
         self.safe = meter.allocations
+
+    def record_event(self):
+        event = SimpleNamespace(query=lambda: False, synchronize=lambda: self.unawaited.pop(0))
+        self.unawaited.append(event)
+        self.most_unawaited = max(self.most_unawaited, len(self.unawaited))
+        return event
 
     def enqueue(self, source, target, non_blocking):
         assert non_blocking and source.untyped_storage().pinned, "The host would wait."

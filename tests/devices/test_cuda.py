@@ -89,3 +89,11 @@ def test_synchronisations_do_not_grow():
 
     synchronisations(3)  # Warm up.
     assert 0 < synchronisations(3) == synchronisations(24)
+
+
+def test_dropout_inside_cudnns_recurrent_layers_is_replayed():
+    model = nn.LSTM(4, 8, num_layers=2, dropout=0.5, batch_first=True).to(DEVICE)
+    for _ in range(2):  # The replay check compares the masks' effect.
+        batches = torch.randn(8, 5, 4).split(2)
+        gradcache.step(model, batches, coupled, forward=lambda m, x: m(x)[0])
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

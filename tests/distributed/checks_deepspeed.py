@@ -149,9 +149,9 @@ def check_refusals(rank, world):
     batches = split(tuple(torch.randn(2, 4, 4)), 2)
     for message, model, streams in (
         ("several DeepSpeed engines", [wrap(TwoTowers(), 1) for _ in "ab"], [batches] * 2),
-        ("outermost wrapper", wrap(TwoTowers(), 2).module, batches),
+        ("outermost wrapper", wrap(TwoTowers(), 2).module.left, batches),
         ("ZeRO-3", engine := wrap(TwoTowers(), 3), batches),
-        ("outermost wrapper", engine.module, batches),
+        ("outermost wrapper", engine.module.left, batches),
     ):
         with pytest.raises(GradCacheError, match=message):
             step(model, streams, CLIPLoss())

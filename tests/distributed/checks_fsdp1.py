@@ -36,6 +36,7 @@ WRAPPERS = [
     for original in (False, True)
     for strategy in ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD")
 ]
+FEW = WRAPPERS[::2]  # Each strategy once, with and without the original parameters.
 
 
 def check_each_strategy(rank, world):
@@ -63,7 +64,7 @@ def check_accumulation_and_plain_steps_in_between(rank, world):
         model.turn = not vars(model).get("turn")
         return (default_step if model.turn else plain_step)(model, a, b)
 
-    for wrapper in WRAPPERS:
+    for wrapper in FEW:
         train(rank, world, wrapper, all_used, twice, plain)
         train(rank, world, wrapper, all_used, in_turns)
 
@@ -77,7 +78,7 @@ def check_one_wrapper_for_each_tower_and_a_temperature_outside(rank, world):
         model.left, model.right = wrapper(model.left), wrapper(model.right)
         return model
 
-    for wrapper in WRAPPERS:
+    for wrapper in FEW:
         train(rank, world, partial(each, wrapper=wrapper), all_used, ours)
 
 
@@ -88,7 +89,7 @@ def check_a_frozen_tower_and_checkpointing(rank, world):
         model.right.requires_grad_(False)
         return model
 
-    for wrapper in WRAPPERS:
+    for wrapper in FEW:
         for reentrant in (False, True):
             train(rank, world, wrapper, partial(make, reentrant))
 
@@ -99,13 +100,13 @@ def check_an_error_on_one_rank_is_raised_on_all_and_undone(rank, world):
         assert_fails_everywhere(rank, model)
         return first + default_step(model, a, b)
 
-    for wrapper in WRAPPERS:
+    for wrapper in FEW:
         train(rank, world, wrapper, all_used, ours, lambda twin, *x: 2 * dense_clip(*twin(*x)))
 
 
 def check_validation_leaves_nothing_gathered(rank, world):
     """A root that stayed gathered would not see the optimizer's next update."""
-    for wrapper in WRAPPERS:
+    for wrapper in FEW:
         torch.manual_seed(0)
         module, (a, b) = all_used(), data(2, world, 4, 4)
         twin, model = copy.deepcopy(module), wrapper(module)

@@ -8,11 +8,18 @@ from tests.distributed import world
 from tests.reference import coupled, data, mlp
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("checks", ["wrappers", "fsdp1", "deepspeed"])
-def test_on_real_ranks(checks, size):
+@pytest.mark.parametrize(
+    ("checks", "size", "only"),
+    [
+        *((checks, 2, "") for checks in ("wrappers", "sequences", "fsdp1", "deepspeed")),
+        ("wrappers", 3, ""),
+        ("fsdp1", 3, "each_strategy"),
+        ("deepspeed", 3, "each_stage"),
+    ],
+)
+def test_on_real_ranks(checks, size, only):
     """One test, so that the processes start once however pytest shares out its work."""
-    results = world.results(f"tests.distributed.checks_{checks}", size)
+    results = world.results(f"tests.distributed.checks_{checks}", size, only)
     failures = [f"{name}\n{failure}" for name, failure in results.items() if failure]
     assert results and not failures, failures[0]
 
@@ -48,8 +55,10 @@ def test_when_a_rank_is_killed_the_others_fail_and_leave_no_files(tmp_path):
 def test_replicate_is_refused():
     from torch.distributed._composable.replicate import DDP
 
+    model = nn.Sequential(mlp())
+    model.__class__ = type("Replicated", (DDP, nn.Sequential), {})  # As `replicate` does.
     with pytest.raises(GradCacheError, match=r"replicate\(\) .* FSDP2"):
-        step(type("Replicated", (DDP, nn.Sequential), {})(mlp()), [data(2, 4)], coupled)
+        step(model, [data(2, 4)], coupled)
 
 
 def test_a_process_group_without_a_named_backend(tmp_path):

@@ -222,3 +222,31 @@ def test_dropout_and_weights_for_each_example_are_no_coupling():
         model, batch, loss, optimizer, micro_batch=3, forward=lambda m, b: (m(b[0]), *b[1:])
     )
     assert len(engine.accountant.history) == 1
+
+
+def test_writes_to_weights_are_refused():
+    def centre(m, a, b):
+        m.mean.data.lerp_(a.detach().mean(0), 0.1)
+        return CLIPLoss()(a, b)
+
+    options = {"groups": 2, "micro_batch": 2, "forward": views}
+    model, optimizer, *_ = private(mlp())
+    loss = Apply(centre, mean=nn.Parameter(data(3), False))
+    with pytest.raises(GradCacheError, match="wrote to a weight"):
+        group_step(model, tuple(data(2, 6, 4)), loss, optimizer, **options)
+    model, optimizer, *_ = private(nn.Embedding(9, 3, max_norm=1))
+    with pytest.raises(GradCacheError, match="max_norm"):
+        group_step(model, (torch.arange(4),) * 2, CLIPLoss(), optimizer, **options)
+
+
+def test_autocast_around_a_step_is_autocast_around_its_forward():
+    module, batch = mlp().float(), (torch.randn(6, 4), torch.arange(6) % 3)
+    models = []
+    for outside in (True, False):
+        model, optimizer, *_ = private(copy.deepcopy(module))
+        forward = torch.autocast("cpu")(labelled)
+        with torch.autocast("cpu", enabled=outside):
+            loss = lambda z, y: F.cross_entropy(z.float(), y)  # noqa: E731
+            per_example_step(model, batch, loss, optimizer, micro_batch=2, forward=forward)
+        models.append(flat(model.parameters()))
+    assert torch.equal(*models) and not torch.equal(models[0], flat(module.parameters()))

@@ -90,6 +90,11 @@ def test_a_bert_packed_by_tokens_trains_as_the_full_batch_and_saves_alone(direct
     torch.testing.assert_close(saved.state_dict(), plain.state_dict(), atol=1e-9, rtol=0)
 
 
+def hidden_head():
+    scale = torch.nn.Parameter(torch.ones(()))
+    return lambda tower, batch: tower(batch) * scale + scale
+
+
 def hidden_temperature():
     loss_fn = gradcache.losses.CLIPLoss(learnable=True)
     return lambda image, text: loss_fn(image, text)
@@ -106,7 +111,8 @@ def hidden_temperature():
         ({"loss_fn": hidden_temperature()}, {}, "nn.Module that owns it"),
         ({"compute_loss_func": print}, {}, "compute_loss_func"),
         ({}, {"optim": "lomo"}, "inside the backward pass"),
-        ({}, {"ddp_static_graph": True}, "static graph"),
+        ({"options": {"batchnorm": "micro"}}, {}, "no option `batchnorm`"),
+        ({"forward": hidden_head()}, {}, "part of the model"),
         ({}, {"torch_compile": True}, "torch_compile"),
         ({}, {"accelerator_config": {"dispatch_batches": True}}, "dispatch_batches"),
     ],

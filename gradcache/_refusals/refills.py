@@ -1,0 +1,52 @@
+"""Refuses a loader that writes each micro-batch over an earlier one, which the replay needs."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from gradcache import _tree
+from gradcache._errors import InexactError
+
+_SAMPLE = 256  # The most elements that are compared, of memory that keeps no count of writes.
+
+
+def without_refills(loader: Iterable[Any]) -> Iterator[Any]:
+    seen: dict[Any, tuple[Any, Any]] = {}  # For each place: whether it is freed, and its mark.
+    for index, batch in enumerate(loader):
+        for place, is_freed, mark in filter(None, map(_describe, _tree.flatten(batch)[0])):
+            if place in seen and not seen[place][0]() and seen[place][1] != mark:
+                raise InexactError(
+                    f"The loader reuses one tensor or array: micro-batch {index} has overwritten "
+                    "an earlier one. Yield a new one each time, or a copy."
+                )
+            if place not in seen or seen[place][0]():
+                seen[place] = is_freed, mark
+        held = [batch]  # So that this frame does not keep it alive.
+        del batch
+        yield held.pop()
+
+
+def _describe(leaf: Any) -> tuple[Any, Any, Any] | None:
+    """Where its memory is, a test of whether that is free again, and what a write would change."""
+    if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested:
+        storage = leaf.untyped_storage()
+        if leaf.is_cpu and not storage.resizable():  # It may be NumPy's.
+            sample = _thin(leaf.detach()).clone(memory_format=torch.contiguous_format)
+            mark: Any = hash(bytes(sample.view(torch.uint8).tolist()))
+        else:
+            mark = None if leaf.is_inference() else leaf._version
+        place = leaf.device, storage.data_ptr() + leaf.storage_offset() * leaf.element_size()
+        return (place, leaf.shape), StorageWeakRef(storage).expired, mark
+    if type(leaf).__name__ == "ndarray":
+        array = weakref.ref(leaf)
+        return (leaf.ctypes.data, leaf.shape), lambda: array() is None, hash(_thin(leaf).tobytes())
+    return None
+
+
+def _thin(values: Any) -> Any:
+    flat = values.reshape(-1)
+    return flat[:: len(flat) // _SAMPLE + 1]
