@@ -126,10 +126,14 @@ class _Normalize(torch.autograd.Function):
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_(min=_EPS)
         unit = x / norm
         ctx.save_for_backward(unit, norm)
+        ctx.set_materialize_grads(False)
         return unit, norm
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+    def backward(ctx: Any, *grads: Tensor | None) -> Tensor:
         (unit_grad, norm_grad), (unit, norm) = grads, ctx.saved_tensors
-        radial = (unit_grad * unit).sum(-1, keepdim=True) - norm_grad * norm
-        return unit_grad.addcmul(unit, radial.where(norm > _EPS, 0), value=-1).div_(norm)
+        unit_grad = torch.zeros_like(unit) if unit_grad is None else unit_grad
+        radial = (unit_grad * unit).sum(-1, keepdim=True)
+        if norm_grad is not None:
+            radial = radial - norm_grad * norm
+        return unit_grad.addcmul(unit, radial.masked_fill_(norm <= _EPS, 0), value=-1).div_(norm)

@@ -46,12 +46,11 @@ def sigmoid(batch: Batch) -> Tensor | None:
     is_plain = batch.candidates is not None and batch.negatives is None
     if batch.matching.has_labels or not is_plain or batch.bias is None:
         return None
+    if _is_small(batch) and batch.matching.ids is None:
+        logits = _dense_logits(batch, batch.candidates) + batch.bias
+        signs = torch.full_like(logits, -1).fill_diagonal_(1)
+        return F.logsigmoid(logits * signs).sum() / -len(logits)
     block = _block(batch, columns=False)  # The sum is the same in both directions.
-    if _is_small(batch) and block.ids is None:
-        dots = dot_products(block.a, block.candidates)
-        margins = torch.addcmul(-batch.bias, dots, block.scale, value=-1)
-        margins.diagonal().neg_()
-        return F.logsigmoid(margins).sum() / -len(margins)
     positives = _softplus(-(_positive_logits(batch) + batch.bias))
     return (softplus_sum(block, batch.bias, _across(batch)) + positives.sum()) / batch.all_anchors
 
@@ -90,16 +89,20 @@ def _dense_cross_entropy(batch: Batch) -> Tensor | None:
     matching, rows = batch.matching, batch.matching.anchors
     if matching.ids is not None or matching.views > 2:
         return None
-    block = _block(batch, columns=False)
-    logits = dot_products(block.a, block.candidates) / batch.temperature
+    logits = _dense_logits(batch, batch.anchors if matching.within else batch.candidates)
     targets = torch.arange(rows, device=logits.device)
     if matching.within:
         logits, targets = logits.fill_diagonal_(-torch.inf), targets.roll(rows // 2)
     wide = logits
     if isinstance(batch.negatives, Tensor):
-        wide = torch.cat([logits, dot_products(block.a, batch.negatives) / batch.temperature], 1)
+        wide = torch.cat([logits, _dense_logits(batch, batch.negatives)], 1)
     loss = F.cross_entropy(wide, targets)
     return (loss + F.cross_entropy(logits.T, targets)) / 2 if batch.symmetric else loss
+
+
+def _dense_logits(batch: Batch, candidates: Any) -> Tensor:
+    anchors: Any = batch.anchors
+    return dot_products(anchors, candidates) * batch.temperature.reciprocal()
 
 
 def _is_small(batch: Batch) -> bool:
