@@ -20,8 +20,9 @@ from gradcache._device import cudagraphs
 from gradcache._engine import backpropagate, encode, take_step
 from gradcache._errors import InexactError, UsageError
 from gradcache._model.graphs import Graph
+from gradcache._options import Models, Options
 from gradcache._parallel import ddp
-from gradcache._run import Models, Options, Run
+from gradcache._run import Run
 from gradcache._state.autocast import autocast_dtype
 from gradcache._state.gradients import Leaves
 from gradcache._state.weights import Norms

@@ -19,8 +19,9 @@ from gradcache import _batchnorm
 from gradcache._batches import sizing
 from gradcache._batchnorm import Replay
 from gradcache._device import cudagraphs, widening
+from gradcache._options import BatchNorm, Devices, Forwards, Memory, Models, Offload, Options
 from gradcache._parallel.padding import pad
-from gradcache._run import BatchNorm, Devices, Forwards, Memory, Models, Offload, Options, Run
+from gradcache._run import Run
 from gradcache._tower import Tower
 
 

@@ -1,12 +1,10 @@
-"""One call's arguments, checked, and the state that its phases share."""
+"""The state that one call's phases share, and the parts of them that `_engine` leaves out."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields
 from itertools import chain, islice
 from operator import length_hint
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,52 +17,17 @@ from gradcache._device.budget import Budget, parse_memory
 from gradcache._errors import UsageError
 from gradcache._model import graphs
 from gradcache._model.reach import Reach
+from gradcache._options import Models, Options
 from gradcache._parallel import Ranks
-from gradcache._refusals.models import (
-    refuse_local_batch_norm,
-    refuse_partitioned,
-    refuse_unseen_batch_norm,
-    refuse_unsupported,
-)
+from gradcache._refusals.batch_norm import refuse_local_batch_norm, refuse_unseen_batch_norm
+from gradcache._refusals.models import refuse_partitioned, refuse_unsupported
 from gradcache._refusals.moving_weights import refuse_moving_weights, warn_of_moving_weights
 from gradcache._refusals.side_channels import refuse_side_channels
 from gradcache._stash import Stash
 from gradcache._state.transaction import State
-from gradcache._tower import Forward, MicroBatch, Tower
+from gradcache._tower import MicroBatch, Tower
 
 T = TypeVar("T")
-Models = nn.Module | Sequence[nn.Module]
-Forwards = Forward | Sequence[Forward | None] | None
-Device = torch.device | str | int | None
-Devices = Device | Sequence[Device]
-BatchNorm = Literal["exact", "micro"]
-Memory = int | float | str | None
-Offload = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Options:
-    forward: Forwards = None
-    device: Devices = None
-    scaler: torch.amp.GradScaler | None = None
-    batch_norm: BatchNorm = "exact"
-    memory: Memory = None
-    offload: Offload = "auto"
-    progress: bool = False
-    check: bool = True
-
-    @staticmethod
-    def of(options: Mapping[str, Any]) -> "Options":
-        names = [field.name for field in fields(Options)]
-        if unknown := [name for name in options if name not in names]:
-            raise UsageError(f"There is no option `{unknown[0]}`. The options are {names}.")
-        return Options(**options)
-
-    def __post_init__(self) -> None:
-        if self.batch_norm not in ("exact", "micro"):
-            raise UsageError(f'`batch_norm` must be "exact" or "micro", not {self.batch_norm!r}.')
-        if self.scaler is not None and not hasattr(self.scaler, "scale"):
-            raise UsageError(f"`scaler` must be a torch.amp.GradScaler, not {self.scaler!r:.60}.")
 
 
 class Run:
@@ -135,7 +98,7 @@ class Run:
             if self.is_rehearsal:
                 state.roll_back()
             elif self.training:
-                if ranks.group or ranks.wrappers or ranks.sharded or ranks.engine:
+                if ranks.is_parallel:
                     ranks.reduce(self.replicated(state.gradients.leaves), state.gradients)
                 state.gradients.deliver()
 
@@ -143,8 +106,7 @@ class Run:
         graph = self.state.survey(outputs, batch.clock)
         refuse_partitioned(graph.leaves, self.ranks.owns)
         if batch.index == 0:
-            idle = (leaf for leaf in tower.reach.leaves if leaf not in self.state.reached)
-            self.state.idle.add(leaf for leaf in idle if not self.ranks.owns(leaf))
+            self.state.watch_idle(x for x in tower.reach.leaves if not self.ranks.owns(x))
             if self.budget.limit is not None and self.state.written():
                 self.budget.limit = None  # The next forward's write would spoil this graph.
         cudnn.note_convolutions(tower, graph.nodes)
@@ -173,10 +135,10 @@ class Run:
         outputs = tuple(tower.join() for tower in self.towers)
         caches = [tower.latents for tower in self.towers]
         finite = self.training and not (self.allows_overflow or self.is_rehearsal)
-        self.state.moved = self.state.idle.changed(beyond_rounding=True)
+        moved = self.state.find_moved()
         if self.is_rehearsal:
-            refuse_moving_weights(self.state.moved, 'split(batch, "auto")')
-        warn_of_moving_weights(self.state.moved, self.towers[0].model)
+            refuse_moving_weights(moved, 'split(batch, "auto")')
+        warn_of_moving_weights(moved, self.towers[0].model)
         if self.ranks.group:  # Before the loss spreads one rank's NaN to all.
             check_latents(caches, [], finite)
             self.ranks.meet("the loss")
@@ -185,20 +147,23 @@ class Run:
         loss = call_loss(self.loss_fn, outputs if self.has_towers else outputs[0])
         check_latents(caches, [loss], finite)
         if self.training:
-            if not loss.requires_grad:
-                raise UsageError(
-                    "The loss does not depend on anything trainable. Look for frozen parameters, "
-                    "and for `.detach()`, `.item()` or `torch.no_grad()` in the model or the "
-                    "loss. To evaluate without gradients, call `step` under `torch.no_grad()`."
-                )
-            graph = self.state.survey([loss], clock)
-            if self.ranks.sharded:
-                self.ranks.sharded.refuse_unreduced_reads(graph)
-            if self.ranks.group and self.options.batch_norm == "exact":
-                refuse_local_batch_norm(graph, clock, caches)
-            refuse_side_channels(graph.borrowed, self.towers, clock)
+            self._survey_loss(loss, clock)
         self.ranks.meet("the loss's gradient")
         return loss
+
+    def _survey_loss(self, loss: Tensor, clock: int) -> None:
+        if not loss.requires_grad:
+            raise UsageError(
+                "The loss does not depend on anything trainable. Look for frozen parameters, "
+                "and for `.detach()`, `.item()` or `torch.no_grad()` in the model or the "
+                "loss. To evaluate without gradients, call `step` under `torch.no_grad()`."
+            )
+        graph = self.state.survey([loss], clock)
+        if self.ranks.sharded:
+            self.ranks.sharded.refuse_unreduced_reads(graph)
+        if self.ranks.group and self.options.batch_norm == "exact":
+            refuse_local_batch_norm(graph, clock, (tower.latents for tower in self.towers))
+        refuse_side_channels(graph.borrowed, self.towers, clock)
 
     def arrivals(self, tower: Tower, skip: int) -> Iterator[MicroBatch]:
         """The micro-batches for the first pass. Each makes room before it goes to the device."""

@@ -15,9 +15,10 @@ from gradcache._batches import per_sample
 from gradcache._batches.splitting import AutoSplit, split
 from gradcache._device.budget import free_bytes
 from gradcache._errors import OutOfMemoryError
+from gradcache._options import Models, Options
 from gradcache._parallel import Ranks
 from gradcache._process_group import Group
-from gradcache._run import Models, Options, Run
+from gradcache._run import Run
 from gradcache._state.autocast import autocast_dtype
 from gradcache._tower import resolve_device
 

@@ -44,7 +44,7 @@ class Sweeps:
         self._is_reentrant = False
         for batch, inputs in tower.feed(tower.batches):
             self._rehearse(batch, inputs)
-        refuse_moving_weights(run.state.idle.changed(beyond_rounding=True), "exact BatchNorm")
+        refuse_moving_weights(run.state.find_moved(), "exact BatchNorm")
         self._random_after = run.state.random.capture()
 
     def _rehearse(self, batch: MicroBatch, inputs: list[Any]) -> None:

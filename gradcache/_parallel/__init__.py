@@ -41,6 +41,17 @@ class Ranks:
         if not (dist.is_available() and dist.is_initialized()):
             return
         reach = Reach(model, forward, loss_fn)
+        self._found = set(reach.leaves)
+        self._find_wrappers(reach, pool_statistics and may_use_batch_statistics(reach))
+        if self._is_alone or not pool_statistics:
+            self._unsynced = reach.modules  # SyncBatchNorm would wait in every micro-batch.
+        self.group = next(filter(None, self._groups(reach.modules, pool_statistics)), None)
+        if self.group and (kind := self.group.device.type) != "cpu":
+            # Messages go through the current device, which a script may have left at 0.
+            devices = (leaf.device for leaf in reach.leaves if leaf.device.type == kind)
+            self._device_index = next((device.index for device in devices), None)
+
+    def _find_wrappers(self, reach: Reach, pools: bool) -> None:
         self.enclosing = DistributedDataParallel._get_active_ddp_module()
         modules = dict.fromkeys([*reach.modules, self.enclosing])
         self.wrappers = [m for m in modules if isinstance(m, DistributedDataParallel)]
@@ -48,10 +59,6 @@ class Ranks:
             ddp.refuse_unsupported(wrapper)
             if torch.is_grad_enabled() and not self._is_alone:
                 ddp.make_dynamic(wrapper)
-        self._found = set(reach.leaves)
-        # It would wait for the other ranks in every micro-batch, however many they have.
-        self._unsynced = reach.modules if self._is_alone or not pool_statistics else []
-        pools = pool_statistics and may_use_batch_statistics(reach)
         fsdp1, fsdp2 = (kind.among(reach.modules, pools) for kind in (Flattened, Sharded))
         self.sharded, self.engine = fsdp1 or fsdp2, Engine.among(reach.modules)
         kinds = sum(map(bool, (fsdp1, fsdp2, self.engine, self.wrappers)))
@@ -65,11 +72,6 @@ class Ranks:
                 'FSDP needs all ranks for every forward, but `verify` and split(batch, "auto") try '
                 "the model on one. Use them on an unsharded copy."
             )
-        self.group = next(filter(None, self._groups(reach.modules, pool_statistics)), None)
-        if self.group and (kind := self.group.device.type) != "cpu":
-            # Messages go through the current device, which a script may have left at 0.
-            devices = (leaf.device for leaf in reach.leaves if leaf.device.type == kind)
-            self._device_index = next((device.index for device in devices), None)
 
     def _groups(self, modules: list[nn.Module], pool_statistics: bool) -> Iterator[Group | None]:
         """Validation under DDP involves no other rank, unless the loss does."""
@@ -82,6 +84,10 @@ class Ranks:
                 yield spanned(module)
             if isinstance(module, nn.SyncBatchNorm) and pool_statistics and module.training:
                 yield Group.of(module.process_group)
+
+    @property
+    def is_parallel(self) -> bool:
+        return bool(self.group or self.wrappers or self.sharded or self.engine)
 
     @property
     def in_lockstep(self) -> bool:
@@ -101,6 +107,7 @@ class Ranks:
         return is_owned or hasattr(leaf, "device_mesh") or is_freed(leaf)
 
     def scale(self, loss: Tensor) -> Tensor:
+        """As the wrapper that will get the gradient would."""
         return self.engine.scale(loss) if self.engine and self._hands_over else loss
 
     @contextmanager
@@ -140,6 +147,7 @@ class Ranks:
             yield
 
     def begin_step(self, gradients: Gradients) -> None:
+        """DeepSpeed gets the sum of the replays from `reduce`, and nothing before."""
         if self.engine and self._hands_over:
             gradients.divert(self.engine.parameters)
 

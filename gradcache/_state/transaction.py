@@ -35,8 +35,8 @@ class State:
         self.buffers = Buffers(self.modules)
         self.leaves = [leaf for leaf in leaves if not (is_lazy(leaf) or leaf.is_inference())]
         self._versions = [leaf._version for leaf in self.leaves]
-        self.idle = Norms()  # Of weights that the graph does not reach, after a first forward.
-        self.moved: list[Tensor] = []  # Those of them that later forwards have changed.
+        self._idle = Norms()
+        self._moved: list[Tensor] = []
         self._modes = self.modes()
         self.device_types = {"cpu", *(device.type for device in devices)}
         self._autocast = [kind for kind in self.device_types if autocast_dtype(kind)]
@@ -91,7 +91,16 @@ class State:
     def written(self) -> list[Tensor]:
         """The parameters that something has written to since the call began."""
         versions = zip(self.leaves, self._versions, strict=True)
-        return [*{*self.moved, *(leaf for leaf, version in versions if leaf._version != version)}]
+        return [*{*self._moved, *(x for x, version in versions if x._version != version)}]
+
+    def watch_idle(self, weights: Iterable[Tensor]) -> None:
+        """After a first forward. A change to weights that its graph reaches shows in the replay."""
+        self._idle.add(weight for weight in weights if weight not in self.reached)
+
+    def find_moved(self) -> list[Tensor]:
+        """The idle weights that later forwards have changed."""
+        self._moved = self._idle.changed(beyond_rounding=True)
+        return self._moved
 
     def mark(self, first: bool) -> Buffers:
         """The buffers as they are now. Before the first tower, the rollback's copy serves."""

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from gradcache._cache.checks import tolerance
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
+from gradcache._options import Models
 from gradcache._process_group import Group
-from gradcache._run import Models
 from gradcache._verify.mixing import mixes_samples
 from gradcache._verify.report import Report, compare
 from gradcache._verify.trial import Trial

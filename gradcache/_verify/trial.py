@@ -17,8 +17,9 @@ from gradcache._calling import call_loss
 from gradcache._engine import take_step
 from gradcache._model import graphs
 from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
+from gradcache._options import Models, Options
 from gradcache._refusals.refills import without_refills
-from gradcache._run import Models, Options, Run
+from gradcache._run import Run
 from gradcache._state.buffers import Values, power_iteration_vectors
 from gradcache._tower import Tower
 from gradcache._verify import float64

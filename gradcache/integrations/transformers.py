@@ -13,8 +13,8 @@ from gradcache import _tree, cached_loss, split
 from gradcache._arguments import for_each
 from gradcache._errors import InexactError, UsageError
 from gradcache._model.reach import Reach
+from gradcache._options import Forwards, Options
 from gradcache._parallel import ddp
-from gradcache._run import Forwards, Options
 from gradcache.integrations._extras import needs_extra
 
 with needs_extra("transformers"):

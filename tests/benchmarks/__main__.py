@@ -28,7 +28,8 @@ def hardware():
         return torch.cuda.get_device_name(DEVICE) if DEVICE.type == "cuda" else DEVICE.type
     info, threads = Path("/proc/cpuinfo"), torch.get_num_threads()
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{name[1] if name else platform.machine()}, {threads} thread{'s' * (threads > 1)}"
+    cpu = f"{name[1] if name else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{cpu}, {threads} thread{'s' * (threads > 1)}"
 
 
 parser = argparse.ArgumentParser(description=__doc__)
