@@ -46,6 +46,17 @@ class MatryoshkaLoss(nn.Module):
         self.dims = tuple(dims)
         self.weights = (1.0,) * len(dims) if weights is None else tuple(weights)
 
+    @property
+    def temperature(self) -> Tensor:
+        """That of `loss`. Assigning to it sets that."""
+        return self.loss.temperature  # type: ignore[attr-defined]
+
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        if not hasattr(self.loss, "temperature"):
+            raise UsageError("The loss inside has no `temperature`. Set its own scale instead.")
+        self.loss.temperature = value
+
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if (group := self._ranks()) is None:
             return self._sum(args, kwargs)

@@ -141,3 +141,9 @@ def test_the_ways_in_which_people_give_a_temperature():
 def test_clip_takes_the_bias_that_some_of_open_clips_models_return():
     a, b = torch.randn(2, 5, 3)
     assert losses.CLIPLoss()(a, b, 3.0, logit_bias=-10.0) == losses.CLIPLoss()(a, b, 3.0)
+
+
+def test_a_schedule_reaches_the_loss_inside_matryoshka():
+    loss, (a, b) = losses.MatryoshkaLoss(losses.CLIPLoss(), [4]), torch.randn(2, 5, 4)
+    loss.temperature = 0.5
+    assert loss.temperature == 0.5 and loss(a, b) == losses.CLIPLoss(0.5)(a, b)
