@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from pathlib import Path
 
 import torch
 
@@ -10,6 +11,16 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
     return int(text)
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"expected a whole number below 2**32, got {text!r}")
+    return int(text)
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def positive(text: str) -> float:
@@ -23,7 +34,7 @@ def positive(text: str) -> float:
 
 def device(text: str) -> torch.device:
     try:
-        return torch.empty(0, device=text).device
+        return torch.zeros(1, device=text).cpu().to(text).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0]
         raise argparse.ArgumentTypeError(f"{text} is not available, try cpu ({reason})") from error

@@ -60,6 +60,8 @@ class Run:
             for name in {**self.settings, **saved}
             if saved.get(name) != self.settings.get(name)
         ]
+        if saved.get("data") != self.settings.get("data"):
+            changes.append("so the images or --image-size differ")
         if changes:
             raise CheckpointError(f"{self.path} has other settings: {'; '.join(changes)}. {REMEDY}")
         try:

@@ -2,6 +2,7 @@
 
 import gzip
 import socket
+import textwrap
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from _folder import SUFFIXES, UnreadableImage, read_image, visible_files
+from _layout import interpret
 from torch import Tensor
 from torchvision import datasets
 from tqdm import tqdm
@@ -20,7 +22,6 @@ from tqdm import tqdm
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 DOWNLOADS = Path("data")
 DOWNLOAD_ERRORS = (OSError, RuntimeError, EOFError, HTTPException)
-HELD_OUT_FOLDERS = {"test", "val", "valid", "validation"}
 UNLABELLED = -1
 
 
@@ -155,21 +156,20 @@ def _folder(folder: Path, size: int) -> Data:
     if not paths:
         raise DataError(f"{folder} holds no images. Looked for {' '.join(sorted(SUFFIXES))}.")
 
-    places = [path.relative_to(folder).parts[:-1] for path in paths]
-    # Wrappers such as photos/photos/cats, left by unpacking an archive, are not classes.
-    while all(places) and len({place[0] for place in places}) == 1:
-        places = [place[1:] for place in places]
-    tops = [place[0].lower() if place else "" for place in places]
-    is_split = "train" in tops and set(tops) <= {"train", *HELD_OUT_FOLDERS}
-    if is_split:
-        places = [place[1:] for place in places]
-    classes = {name: index for index, name in enumerate(sorted({p[0] for p in places if p}))}
-    labels = [classes[place[0]] if place else UNLABELLED for place in places]
-
-    images = _images(_read_all(paths, size), labels)
-    held_out = (
-        torch.tensor([t != "train" for t in tops]) if is_split else _every_fifth(images.labels)
-    )
+    entries = interpret(folder, paths)
+    names = sorted({entry.label for entry in entries if entry.label is not None})
+    if names:
+        print(f"Found {len(names)} class(es): {textwrap.shorten(', '.join(names), 70)}")
+    classes = {None: UNLABELLED, **{name: index for index, name in enumerate(names)}}
+    pixels = _read_all([entry.path for entry in entries], size)
+    if pixels.max() < 64:
+        print(
+            f"The images are very dark: no value is above {pixels.max()} of 255. If they hold 8 to "
+            "14 bits in 16-bit files, scale them to the full range."
+        )
+    images = _images(pixels, [classes[entry.label] for entry in entries])
+    held_out = torch.tensor([entry.is_held_out for entry in entries])
+    held_out = held_out if held_out.any() else _every_fifth(images.labels)
     return Data(folder.resolve().name, images[~held_out], images[held_out])
 
 

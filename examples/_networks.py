@@ -5,7 +5,10 @@ from collections.abc import Callable
 import torchvision
 from torch import Tensor, nn
 
-ENCODERS = ["small", *torchvision.models.list_models(torchvision.models.resnet)]
+ENCODERS = [
+    "small",
+    *torchvision.models.list_models(include=["resne*", "wide_resnet*"], module=torchvision.models),
+]
 NORMS: dict[str, Callable[[int], nn.Module]] = {
     "batch": nn.BatchNorm2d,
     "group": lambda channels: nn.GroupNorm(max(4, channels // 32), channels),

@@ -3,9 +3,8 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 
-from _arguments import count, device, positive
+from _arguments import count, device, path, positive, seed
 from _measure import best_device
 from _networks import ENCODERS, NORMS
 
@@ -40,12 +39,12 @@ def parse(argv: Sequence[str] | None) -> tuple[Settings, argparse.Namespace]:
     add("--steps", type=count, help="optimizer steps")
     add("--lr", type=positive, help="AdamW's peak learning rate")
     add("--temperature", type=positive, help="of the NT-Xent loss")
-    add("--seed", type=int, help="of the weights, the order and the augmentations")
+    add("--seed", type=seed, help="of the weights, the order and the augmentations")
     add("--device", type=device, default=best_device(), help="where to train")
     add("--workers", type=int, default=0, help="processes that augment ahead of the training")
-    add("--out", type=Path, help="output folder; runs/simclr-DATA-ENCODER-NORM if not given")
+    add("--out", type=path, help="output folder; runs/simclr-DATA-ENCODER-NORM if not given")
     add("--save-every", type=count, default=25, help="steps between checkpoints")
-    add("--restart", action="store_true", help="train anew and replace the saved checkpoints")
+    add("--restart", action="store_true", help="delete the saved checkpoints and train anew")
     parser.set_defaults(**vars(Settings()))
     args = parser.parse_args(argv)
 
@@ -53,6 +52,8 @@ def parse(argv: Sequence[str] | None) -> tuple[Settings, argparse.Namespace]:
         parser.error("--batch must be at least 2 and at least --micro-batch")
     if args.compare and args.micro_batch < 2:
         parser.error("--compare needs --micro-batch 2 or more: one image alone has no negatives")
+    if args.image_size > 2048:
+        parser.error("--image-size must be at most 2048")
     if args.workers < 0:
         parser.error("--workers must be 0 or more")
     return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)}), args

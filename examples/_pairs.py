@@ -16,13 +16,14 @@ USUAL_NAMES = {
     "positive": ("positive", "positives", "pos", "answer", "passage", "document"),
 }
 NEGATIVE = re.compile(r"(hard)?neg(ative)?s?(passages?|texts?)?\d*")
-VERDICTS = {"label", "relevant", "relevance", "isduplicate"}
+VERDICTS = {"label", "labels", "score", "relevant", "relevance", "isduplicate"}
+NO_MATCH = re.compile(r"0([.,]0*)?|-1|false|no|neg(ative)?|(ir|not.?|non.?)relevant|contradiction")
 # What spreadsheets, databases, R and pandas write where there is no value.
 MISSING = {"", "NA", "N/A", "n/a", "NULL", "NaN", "nan", "<NA>", r"\N"}
-MISSING |= {"#N/A", "#NAME?", "#REF!", "#VALUE!"}
+MISSING |= {"None", "null", "#DIV/0!", "#NULL!", "#NUM!", "#N/A", "#NAME?", "#REF!", "#VALUE!"}
 UNPRINTED = re.compile(r"\x1b\[[0-9;]*m|\x00")  # A terminal's colours, and padding.
 STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
-LIST = re.compile(rf"\s*\[\s*(?:(?:{STRING})[,\s]*)*\]\s*")
+LIST = re.compile(rf"\s*\[\s*(?:(?:{STRING}|None|null|nan)[,\s]*)*\]\s*")
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,15 @@ def _records(text: str, suffix: str, columns: Columns) -> list[Record]:
 
 
 def _with_lists(rows: list[Record]) -> list[Record]:
-    """A column in which every cell is written like ["a", "b"] or ['a' 'b'] holds lists."""
+    """A column in which every cell is written like ["a", "b"] or ['a' 'b'] holds lists.
+
+    So does such a cell among the negatives, where a single one is often written bare.
+    """
     for index, cells in enumerate(zip(*(row.values for row in rows), strict=True)):
-        if all(cell.strip() in MISSING or LIST.fullmatch(cell) for cell in cells):
-            for row, cell in zip(rows, cells, strict=True):
+        is_negative = NEGATIVE.fullmatch(_key(rows[0].names[index]))
+        has_lists = is_negative or all(c.strip() in MISSING or LIST.fullmatch(c) for c in cells)
+        for row, cell in zip(rows, cells, strict=True):
+            if has_lists and LIST.fullmatch(cell):
                 row.values[index] = [_unquote(item) for item in re.findall(STRING, cell)]
     return rows
 
@@ -115,7 +121,7 @@ def _pairs(record: Record, columns: Columns) -> Iterator[Pair]:
     try:
         query, positive, others, verdicts = _layout(record.names, columns)
         for index in verdicts:
-            if re.fullmatch(r"0([.,]0*)?|-1|false|no", str(record.values[index]).strip().lower()):
+            if NO_MATCH.fullmatch(str(record.values[index]).strip().lower()):
                 raise PairsError(
                     f"its {record.names[index]!r} is {record.values[index]}, but every row must "
                     "be a match. Remove such rows, or that column if it means something else."
@@ -127,6 +133,11 @@ def _pairs(record: Record, columns: Columns) -> Iterator[Pair]:
                     f"{record.names[index]!r} is empty or stands for a missing value. "
                     "Fill it in, or remove the row."
                 )
+        if len(queries) > 1 and len(queries) == len(positives):
+            raise PairsError(
+                "it holds equally long lists of queries and positives, which look like columns. "
+                'Write one object for each pair, as pandas does with orient="records".'
+            )
         negatives = tuple(text for index in others for text in _texts(record, index))
     except PairsError as error:
         raise PairsError(f"Line {record.line}: {error}") from None

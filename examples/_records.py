@@ -22,6 +22,7 @@ NOT_TEXT = {
     b"PAR1": "a Parquet file",
 }
 DELIMITERS = ",\t;|"
+RULE = re.compile(r"[\s:]*---[-\s:]*")  # Under the header of a Markdown table.
 HEADER_WITHIN = 50  # Lines.
 QUOTING = 'Put such a text in double quotes, and write each " inside it as "".'
 
@@ -163,6 +164,7 @@ def _below(header: list[str], rows: list[tuple[int, list[str]]], delimiter: str)
     # Files that were joined repeat their header.
     repeat = [name.lower() for name in names]
     rows = [(n, row) for n, row in rows if [c.lower() for c in _trimmed(row)] not in ([], repeat)]
+    rows = [(n, row) for n, row in rows if not RULE.fullmatch("".join(row))]
     # Empty cells at the end are harmless if all rows have them. In one row they mean a shift.
     widths = {len(cells) for _, cells in rows}
     width = min(widths) if len(widths) == 1 and min(widths) >= len(names) else len(header)

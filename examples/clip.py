@@ -149,7 +149,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--micro-batch", type=count, default=32, help="images that the device holds at once")
     add("--steps", type=count, default=400, help="optimizer steps")
     add("--lr", type=_arguments.positive, default=5e-3, help="AdamW's peak learning rate")
-    add("--seed", type=int, default=0, help="of the weights, the order and the captions")
+    add(
+        "--seed", type=_arguments.seed, default=0, help="of the weights, the order and the captions"
+    )
     add("--device", type=_arguments.device, default=best_device(), help="where to train")
     return parser.parse_args(argv)
 
@@ -182,6 +184,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, tuple[float, float]]:
 if __name__ == "__main__":
     try:
         main()
+    except FloatingPointError:
+        sys.exit("error: The training has diverged. Lower --lr.")
     except (DataError, gradcache.GradCacheError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

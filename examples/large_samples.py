@@ -45,8 +45,8 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3, help="timed runs of each method")
     args = parser.parse_args()
-    if min(args.batch, args.micro_batch, args.rounds) < 1:
-        parser.error("--batch, --micro-batch and --rounds must be at least 1")
+    if min(args.micro_batch, args.rounds) < 1 or args.batch <= args.micro_batch:
+        parser.error("--micro-batch and --rounds must be at least 1, and --batch larger")
 
     torch.manual_seed(0)
     device = best_device()

@@ -13,73 +13,19 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import _arguments
 import torch
-import torch.nn.functional as F
 from _corpus import RANKS, Corpus, Sample, passages_of, recall
 from _docstrings import docstring_pairs
 from _measure import best_device
 from _pairs import Columns, Pair, PairsError, read_pairs
+from _text_encoder import Encoder, ModelError
 from torch import Tensor, nn
 from tqdm import tqdm
 
 import gradcache
 from gradcache.losses import InfoNCELoss
-
-
-class ModelError(Exception):
-    """The model cannot be loaded. The message gives the cause and the remedy."""
-
-
-class Encoder(nn.Module):
-    """A Hugging Face model whose tokens are averaged, and its tokenizer."""
-
-    def __init__(self, name: str, max_length: int, tokens: int) -> None:
-        super().__init__()
-        try:
-            from transformers import AutoModel, AutoTokenizer
-        except ImportError as error:
-            raise ModelError("This example needs gradcache's `transformers` extra.") from error
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(name)
-            self.model = AutoModel.from_pretrained(name, dtype=torch.float32)
-        except (OSError, ValueError) as error:
-            raise ModelError(
-                f"Cannot load --model {name}. Give a folder, or go online and give the name of a "
-                f"model on the Hugging Face Hub.\n{error}"
-            ) from error
-        self.max_length, self.tokens = min(max_length, self.tokenizer.model_max_length), tokens
-
-    def forward(self, attention_mask: Tensor, **inputs: Tensor) -> Tensor:
-        hidden = self.model(attention_mask=attention_mask, **inputs).last_hidden_state
-        mask = attention_mask[..., None]
-        return (hidden * mask).sum(1) / mask.sum(1)
-
-    def tokenize(self, texts: list[str], **options: Any) -> dict[str, Any]:
-        return dict(self.tokenizer(texts, truncation=True, max_length=self.max_length, **options))
-
-    def micro_batches(self, texts: list[str]) -> Any:
-        """Texts of similar length share a micro-batch. The loss gets them in the given order."""
-        batch = self.tokenize(texts, padding=True, return_tensors="pt")
-        return gradcache.split(batch, tokens=self.tokens)
-
-    def identify(self, texts: list[str]) -> list[tuple[int, ...]]:
-        """Texts are duplicates if the part that the model reads is equal but for letter case."""
-        return [tuple(ids) for ids in self.tokenize([t.lower() for t in texts])["input_ids"]]
-
-    @torch.no_grad()
-    def embed(self, texts: list[str]) -> Tensor:
-        self.eval()
-        vectors = torch.empty(len(texts), self.model.config.hidden_size)
-        order = torch.tensor([len(text) for text in texts]).argsort()  # For little padding.
-        for rows in order.split(max(1, self.tokens // self.max_length)):
-            batch = self.tokenize([texts[row] for row in rows], padding=True, return_tensors="pt")
-            pooled = self(**{key: value.to(self.model.device) for key, value in batch.items()})
-            vectors[rows] = F.normalize(pooled).float().cpu()
-        return vectors
 
 
 def backward(encoder: Encoder, corpus: Corpus, batch: list[Sample], loss_fn: nn.Module) -> Tensor:
@@ -118,7 +64,7 @@ def load_pairs(args: argparse.Namespace) -> list[Pair]:
     if args.data is None:
         return [Pair(*pair) for pair in docstring_pairs()[: args.pairs]]
     columns = Columns(args.query_column, args.positive_column, tuple(args.negative_column or ()))
-    pairs = read_pairs(args.data.expanduser(), columns, args.encoding)
+    pairs = read_pairs(args.data, columns, args.encoding)
     print(f"Read {len(pairs)} pairs, {sum(bool(p.negatives) for p in pairs)} with negatives.")
     return random.Random(args.seed).sample(pairs, min(args.pairs or len(pairs), len(pairs)))
 
@@ -129,7 +75,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add, count, positive = parser.add_argument, _arguments.count, _arguments.positive
-    add("--data", type=Path, help="CSV, TSV or JSON Lines file; Python's docstrings if not given")
+    path = _arguments.path
+    add("--data", type=path, help="CSV, TSV or JSON Lines file; Python's docstrings if not given")
     add("--query-column", metavar="NAME", help="if it is not query, question or anchor")
     add("--positive-column", metavar="NAME", help="if it is not positive, answer or passage")
     add("--negative-column", metavar="NAME", action="append", help="may be given several times")
@@ -144,9 +91,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--epochs", type=count, default=1, help="passes over the training pairs")
     add("--lr", type=positive, default=1e-4, help="AdamW's peak learning rate")
     add("--temperature", type=positive, default=0.05, help="of the InfoNCE loss")
-    add("--seed", type=int, default=0, help="of the held-out pairs, the order and dropout")
+    add(
+        "--seed",
+        type=_arguments.seed,
+        default=0,
+        help="of the held-out pairs, the order and dropout",
+    )
     add("--device", type=_arguments.device, default=best_device(), help="where to train")
-    add("--save", type=Path, help="new or empty folder for the tuned model and its tokenizer")
+    add("--save", type=path, help="new or empty folder for the tuned model and its tokenizer")
     args = parser.parse_args(argv)
 
     if args.held_out >= 1:
@@ -156,10 +108,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     about_file = args.query_column, args.positive_column, args.negative_column, args.encoding
     if args.data is None and any(about_file):
         parser.error("the column options and --encoding describe a file: name it with --data")
-    if args.save:
-        args.save = args.save.expanduser()
-        if args.save.exists() and (not args.save.is_dir() or any(args.save.iterdir())):
-            parser.error(f"--save {args.save} is in use: name a new or an empty folder")
+    if args.save and args.save.exists() and (not args.save.is_dir() or any(args.save.iterdir())):
+        parser.error(f"--save {args.save} is in use: name a new or an empty folder")
     return args
 
 
@@ -191,8 +141,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, dict[int, float]]:
     for name, shares in results.items():
         print(f"{name:<6}" + "".join(f"{shares[k]:>11.1%}" for k in RANKS))
     if args.save:
-        encoder.model.save_pretrained(args.save)
-        encoder.tokenizer.save_pretrained(args.save)
+        encoder.save(args.save)
         print(f"\nSaved the model in {args.save}.")
     return results
 
@@ -200,6 +149,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, dict[int, float]]:
 if __name__ == "__main__":
     try:
         main()
+    except FloatingPointError:
+        sys.exit("error: The training has diverged. Lower --lr.")
     except (PairsError, ModelError, gradcache.GradCacheError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

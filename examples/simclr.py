@@ -105,7 +105,9 @@ def train(name: str, run: Run, views: Views, save_every: int, workers: int) -> N
 def start(path: Path, model: nn.Module, data: Data, settings: Settings, restart: bool) -> Run:
     optimizer = torch.optim.AdamW(model.parameters(), settings.lr, weight_decay=1e-4)
     run = Run(path, {**asdict(settings), "data": data.fingerprint()}, model, optimizer)
-    if not restart:
+    if restart:  # At once, so that an interrupted restart can be resumed.
+        _ranks.once(lambda: path.unlink(missing_ok=True))
+    else:
         run.resume()
     if run.losses:
         print(f"{path} holds {len(run.losses)} of {settings.steps} steps; --restart trains anew.")
@@ -146,9 +148,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Result]:
         data = _ranks.once(lambda: load(args.data, args.image_size))
         count, channels, size, _ = data.train.pixels.shape
         if count < settings.batch:
-            raise DataError(
-                f"{data.name} has {count} training image(s): add more, or lower --batch."
-            )
+            remedy = "add more, or lower --batch" if count > 1 else "add more"
+            raise DataError(f"{data.name} has {count} training image(s): {remedy}.")
         title = f"SimCLR on {data.name}: batch {settings.batch}, {settings.micro_batch} at a time"
         where = device if _ranks.count() == 1 else f"{_ranks.count()} ranks on {device.type}"
         print(f"{title} ({count:,} images, {settings.encoder} encoder, {where})")
@@ -180,7 +181,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Result]:
 if __name__ == "__main__":
     try:
         main()
+    except FloatingPointError:
+        sys.exit("error: The training has diverged. Lower --lr, and pass --restart.")
     except (DataError, CheckpointError, _ranks.LaunchError, GradCacheError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Stopped. The same command, without --restart, resumes from the last checkpoint.")
+        sys.exit("Stopped. The same command, without --restart, resumes from any checkpoint.")

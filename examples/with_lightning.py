@@ -1,7 +1,9 @@
 """Under Lightning: learn which right half belongs to each left half of a handwritten digit.
 
-python -m examples.with_lightning
+python examples/with_lightning.py
 """
+
+import argparse
 
 import lightning
 import torch
@@ -52,4 +54,5 @@ def main(epochs: int = 20) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("held-out loss: {:.2f} before, {:.2f} after".format(*main()))

@@ -1,8 +1,9 @@
 """Under the Hugging Face Trainer: learn which right half belongs to each left half of a digit.
 
-python -m examples.with_trainer
+python examples/with_trainer.py
 """
 
+import argparse
 import tempfile
 
 import torch
@@ -51,4 +52,5 @@ def main(epochs: int = 20) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("held-out loss: {:.2f} before, {:.2f} after".format(*main()))

@@ -124,10 +124,10 @@ def test_learns_from_a_file_and_saves_a_sentence_transformer(tmp_path):
     results = retrieval.main(["--data", data, "--save", tuned, *options.split()])
     assert results["before"][1] < 0.5 and results["after"][1] > 0.8
 
-    texts = ["buy a red hat", "hat"]
+    texts = ["buy a red hat", "hat", "a hat " * 40 + "a coat " * 40]
     ours = retrieval.Encoder(tuned, 96, 1024).embed(texts)
     theirs = SentenceTransformer(tuned, device="cpu").encode(texts, convert_to_tensor=True)
-    torch.testing.assert_close(ours, F.normalize(theirs))
+    torch.testing.assert_close(ours, theirs)
     assert (ours - retrieval.Encoder(MODEL, 96, 1024).embed(texts)).abs().max() > 1e-3
 
 
@@ -156,3 +156,19 @@ def test_bad_options(options, message, capsys):
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(retrieval.ModelError, match="Cannot load --model"):
         retrieval.Encoder(str(tmp_path), 96, 1024)
+
+
+def test_a_damaged_or_partial_model_is_named(encoder, tmp_path):
+    encoder.model.save_pretrained(tmp_path)
+    with pytest.raises(retrieval.ModelError, match="no vocabulary"):
+        retrieval.Encoder(str(tmp_path), 96, 1024)
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(retrieval.ModelError, match="Cannot load --model"):
+        retrieval.Encoder(str(tmp_path), 96, 1024)
+
+
+def test_a_diverged_model_is_not_saved(tmp_path):
+    options = "--pairs 10 --max-length 8 --lr 1e30 --device cpu --save"
+    with pytest.raises(FloatingPointError):
+        retrieval.main([*options.split(), str(tmp_path)])
+    assert not any(tmp_path.iterdir())

@@ -22,7 +22,7 @@ from _checkpoint import CheckpointError, Run
 from _evaluate import calibrated, linear_probe, nearest_neighbours
 from _images import Data, DataError, Images, load, to_float
 from _measure import peak_bytes
-from _networks import SimCLR
+from _networks import ENCODERS, SimCLR
 from _options import Settings
 from _views import Views
 
@@ -312,3 +312,31 @@ def test_too_few_images_are_explained(photos):
 def test_it_picks_the_gpu(photos, tmp_path):
     simclr.main(["--data", str(photos), "--out", str(tmp_path), "--batch", "4", "--steps", "2"])
     assert all(tensor.is_cuda for tensor in saved(tmp_path)["model"].values())
+
+
+def test_a_resnet_is_chosen_on_the_command_line(photos, tmp_path):
+    results = simclr.main(arguments(photos, tmp_path, "--encoder", "resnet18", "--steps", "1"))
+    assert len(results["gradcache"].losses) == 1
+    assert "encoder.layer4.1.bn2.weight" in saved(tmp_path)["model"]
+    assert {"resnet50", "resnext50_32x4d", "wide_resnet50_2"} < set(ENCODERS)
+
+
+def test_an_interrupted_restart_resumes(photos, tmp_path, monkeypatch):
+    options = arguments(photos, tmp_path, "--compare", "--steps", "2")
+    simclr.main(options)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setitem(simclr.METHODS, "micro-norm", interrupt)
+        simclr.main([*options, "--lr", "0.001", "--restart"])
+    simclr.main([*options, "--lr", "0.001"])
+    assert saved(tmp_path)["settings"]["lr"] == 0.001
+
+
+@pytest.mark.parametrize("option", ["--seed=-1", "--device=meta", "--image-size=100000"])
+def test_bad_options_are_named(option, capsys):
+    with pytest.raises(SystemExit):
+        simclr.main([option])
+    assert option.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]

@@ -118,6 +118,36 @@ def test_train_and_val_folders_are_a_split_not_two_classes(tmp_path):
     assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([0, 1, 1], [1])
 
 
+@pytest.mark.parametrize(
+    ("train", "test", "extra"),
+    [
+        ("train", "test", ["preview.png"]),
+        ("train", "test", ["unlabeled/a.png", "test/bird/a.png"]),
+        ("Training", "Testing", []),
+        ("train/train", "test/test", []),
+    ],
+)
+def test_splits_as_people_save_them(tmp_path, capsys, train, test, extra):
+    write(tmp_path, f"{train}/cat/a.png", f"{train}/dog/a.png", f"{test}/Dog/a.png", *extra)
+    data = load(str(tmp_path), 8)
+    assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([0, 1], [1])
+    printed = capsys.readouterr().out
+    assert "2 class(es): cat, dog" in printed and printed.count("Ignoring 1") == len(extra)
+
+
+@pytest.mark.parametrize("held_out", ["val/images/a.png", "test/a.png"])
+def test_without_held_out_labels_a_fifth_of_each_class_serves(tmp_path, capsys, held_out):
+    write(tmp_path, *(f"train/{kind}/{n}.png" for kind in "ab" for n in range(5)), held_out)
+    assert load(str(tmp_path), 8).test.labels.tolist() == [0, 1]
+    assert "belong to no class" in capsys.readouterr().out
+
+
+def test_twelve_bits_in_sixteen_are_reported(tmp_path, capsys):
+    filled(4095, np.uint16).save(tmp_path / "scan.png")
+    load(str(tmp_path), 8)
+    assert "very dark" in capsys.readouterr().out
+
+
 def test_every_unreadable_file_is_named(tmp_path):
     write(tmp_path, "good.png")
     Image.effect_noise((64, 64), 50).save(tmp_path / "cut.jpg")
