@@ -63,7 +63,8 @@ def check_tower(model: Any, batches: Any, forward: Any, name: str) -> None:
             f"The model must be an nn.Module, or a tuple of them, but is a {type(model).__name__}. "
             "To call a method, pass the module and `forward=lambda model, b: model.encode(b)`."
         )
-    if forward is None and type(model) in (nn.ModuleList, nn.ModuleDict):
+    is_container = type(model) in (nn.ModuleList, nn.ModuleDict) and "forward" not in vars(model)
+    if forward is None and is_container:
         raise UsageError(
             f"A {type(model).__name__} cannot be called. Pass towers as a tuple, or say how to "
             "call it with `forward=`."
@@ -75,7 +76,9 @@ def check_tower(model: Any, batches: Any, forward: Any, name: str) -> None:
             f"{name} must be an iterable of micro-batches, but is one {type(batches).__name__}. "
             "Cut a large batch with `gradcache.split(batch, size)`."
         )
-    if forward is not None and not (callable(forward) and accepts(forward, (model, None), {})):
+    if forward is not None and not (
+        callable(forward) and accepts(forward, (model, None), {}, inside=False)
+    ):
         raise UsageError(
             f"`forward` must be a function of (model, micro_batch), but is {forward!r:.60}."
         )

@@ -57,11 +57,12 @@ def _call(function: Callable[..., Any], value: Any, problem: str, recipe: str) -
         raise UsageError(f"{problem}, passed as {given}: {error}. {recipe}") from error
 
 
-def accepts(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+def accepts(function: Callable[..., Any], args: Any, kwargs: Any, inside: bool = True) -> bool:
+    """Whether the arguments fit; with `inside`, the function inside any decorators."""
     if isinstance(function, nn.Module):
         function = unwrap(function).forward
     try:
-        inspect.signature(function).bind(*args, **kwargs)
+        inspect.signature(function, follow_wrapped=inside).bind(*args, **kwargs)
     except TypeError:
         return False
     except ValueError:  # A built-in without a signature.

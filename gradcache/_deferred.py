@@ -145,6 +145,8 @@ class _Pending:
             stack.enter_context(state)
             with ranks.together():
                 self._refuse_changed_weights()
+                if ranks.engine:
+                    ranks.engine.require_own_backward()
                 arrivals = ranks.meet("the backward pass", self._arrivals.close())
                 if ranks.sharded:
                     state.gradients.watch(self._sharded)
@@ -157,6 +159,8 @@ class _Pending:
             unused = ranks.reduce_outside(run.replicated(self._leaves), is_disarmed)
             totals = state.gradients.collect(self._leaves)
             state.gradients.deliver()  # To the hooks of sharded parameters.
+        if ranks.engine:
+            ranks.engine.expect_gradients()
         if ranks.group and run.proxies:  # What made the inputs gets its gradient after this.
             makers = Graph([tensor for tensor, _ in run.proxies], since=0).leaves
             ddp.after_backward(partial(ranks.reduce_outside, run.replicated(makers)))

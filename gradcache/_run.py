@@ -162,7 +162,7 @@ class Run:
         if self.ranks.sharded:
             self.ranks.sharded.refuse_unreduced_reads(graph)
         if self.ranks.group and self.options.batch_norm == "exact":
-            refuse_local_batch_norm(graph, clock, (tower.latents for tower in self.towers))
+            refuse_local_batch_norm(graph, clock)
         refuse_side_channels(graph.borrowed, self.towers, clock)
 
     def arrivals(self, tower: Tower, skip: int) -> Iterator[MicroBatch]:

@@ -20,6 +20,7 @@ from gradcache._device import transfer
 from gradcache._errors import UsageError
 from gradcache._model import graphs
 from gradcache._model.reach import Reach
+from gradcache._refusals.outputs import refuse_samples_second
 from gradcache._refusals.refills import without_refills
 from gradcache._stash import Stash, Stored
 from gradcache._state.buffers import Buffers, Values, power_iteration_vectors
@@ -184,7 +185,10 @@ class Tower:
                 module.training = mode
 
     def join(self) -> Any:
-        return self.latents.join([batch.rows for batch in self.batches], self.unpacking.arrange)
+        joined = self.latents.join([batch.rows for batch in self.batches], self.unpacking.arrange)
+        for column in self.latents.columns.values():
+            refuse_samples_second(column, [batch.shapes for batch in self.batches])
+        return joined
 
     def _materialize(self) -> None:
         """Initialise lazy modules beforehand: that draws random numbers which no replay would."""

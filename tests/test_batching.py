@@ -55,6 +55,17 @@ def test_a_list_of_views_is_cut_inside_and_a_list_of_samples_across():
     assert [len(piece["clouds"]) for piece in split({"clouds": clouds}, 2)] == [2, 2, 1]
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [{"ids": data(6, 9), "mask": data(6, 9)} for _ in range(4)],
+        [data(6, 3, side, side) for side in [8] * 2 + [4] * 8],
+    ],
+)
+def test_collated_columns_and_crops_are_cut_inside(columns):
+    assert [len(piece) for piece in split(columns, 2)] == [len(columns)] * 3
+
+
 def test_a_list_of_sentences_stays_one_argument():
     sentences = ["a", "bb", "ccc"]
     model = Apply(

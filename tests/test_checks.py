@@ -101,6 +101,16 @@ def test_a_loader_may_repeat_a_constant_and_reuse_freed_memory(tmp_path):
     assert step(mlp(), batches, coupled, forward=forward, offload=tmp_path).isfinite()
 
 
+def test_empty_tensors_and_views_of_one_array_are_no_refills():
+    def loader():
+        for index in range(3):
+            square = data(4, 4).numpy()
+            boxes = torch.zeros(0, 4).neg_() if index else torch.zeros(0, 4)
+            yield torch.from_numpy(square), torch.from_numpy(square.T), boxes
+
+    assert step(mlp(), loader(), coupled, forward=lambda m, b: m(b[0] + b[1])).isfinite()
+
+
 def test_a_retry_finds_a_graph_from_outside_the_step_whole():
     model, outside, calls = mlp(), nn.Linear(3, 3).double(), iter(range(99))
     mixer, x = outside.weight.tanh(), data(8, 4)

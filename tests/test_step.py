@@ -365,3 +365,12 @@ def test_a_stale_view_of_a_weight_in_an_attribute_does_no_harm():
     with torch.no_grad():
         model[0].weight.mul_(1)
     assert_full_batch(model, data(6, 4), twin=twin)
+
+
+def test_a_time_major_model_whose_output_is_transposed():
+    def forward(model, x):
+        return model(x)[0].transpose(0, 1)
+
+    x = data(5, 6, 4)
+    plain = lambda twin: coupled(forward(twin, x))  # noqa: E731
+    assert_matches(nn.GRU(4, 3).double(), x.split(2, dim=1), coupled, plain, forward=forward)

@@ -204,3 +204,14 @@ def test_draws_outside_eval_modes_reach_neither_hide_a_fault_nor_make_one(draw, 
 def test_a_counter_does_not_hide_mixing():
     layer = Apply(lambda m, x: x - x.mean(0).detach() + 0 * m.calls.add_(1), {"calls": data(())})
     assert "mixes the samples" in str(verify(mlp(layer), split(data(8, 4), 2), coupled))
+
+
+def redrawn(m, x):
+    while (draw := torch.rand(())) < 0.7:
+        pass
+    return x * draw
+
+
+@pytest.mark.parametrize("function", [redrawn, lambda m, x: x @ data(6, 6).inverse()])
+def test_a_model_that_cannot_run_on_constant_draws(function):
+    assert verify(mlp(Apply(function)), split(data(8, 4), 2), coupled).ok

@@ -127,15 +127,16 @@ def _refuse_ambiguous(value: Any, path: str, decides: bool) -> None:
     """Many items of one form are more likely samples, such as images or records, than views."""
     if not (decides and isinstance(value, list) and len(value) > 3):
         return
-    forms = {repr(_tree.flatten(item)[1]) for item in value}
-    sizes = _array_sizes(value)
-    if len(forms) > 1 or len(sizes) != 1:
+    first, sizes = value[0], _array_sizes(value)
+    if len({repr(_tree.flatten(item)[1]) for item in value}) > 1 or len(sizes) != 1:
         return
-    if _is_array(first := value[0]):
-        ranks = {len(getattr(item, "shape", ())) for item in value}
-        if len(ranks) > 1 or len(value) <= max(sizes):
-            return
-    elif _tree.items(first) is None:
+    shapes = {tuple(getattr(leaf, "shape", ())) for leaf in _tree.flatten(value)[0]}
+    ranks, is_long = set(map(len, shapes)), len(value) > max(sizes)
+    if _is_array(first):  # Two shapes are those of large and small crops, or queries and passages.
+        is_ambiguous = is_long and len(ranks) == 1 and len(shapes) != 2
+    else:  # Collated records have matrices, and no bare numbers.
+        is_ambiguous = is_long or 0 in ranks or ranks == {1}
+    if not is_ambiguous:
         return
     kind = f"of shape {tuple(first.shape)}" if _is_array(first) else f"as {type(first).__name__}s"
     raise UsageError(

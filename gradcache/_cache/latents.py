@@ -162,8 +162,6 @@ class Latents:
             _check_shapes(column, columns)
         for column in columns:
             column.shared = column.shared or _is_broadcast(column, columns, input_rows)
-            if not column.shared:
-                _check_batch_first(column, input_rows)
         leaves = dict(self._constants)
         for position, column in self.columns.items():
             if column.last_trainable is None:
@@ -195,22 +193,6 @@ class Latents:
                 roots.append(outputs[position])
                 grads.append(share)
         return roots, grads
-
-
-def _check_batch_first(column: Column, input_rows: list[int | None]) -> None:
-    """A recurrent layer's last state is [layers, rows, width], even with `batch_first`."""
-    shapes = column.pieces.shapes
-    if (
-        len(shapes) > 1
-        and len(shapes[0]) > 2
-        and len(set(column.rows)) == 1
-        and [shape[1] for shape in shapes] == input_rows
-        and shapes[0][0] % max(shapes[0][1], 1)
-    ):
-        raise UsageError(
-            f"{column.name} has shape {tuple(shapes[0])} for {input_rows[0]} samples, so they seem "
-            "to be on dimension 1. Outputs are joined on dimension 0: transpose it in `forward=`."
-        )
 
 
 def _check_shapes(column: Column, columns: list[Column]) -> None:

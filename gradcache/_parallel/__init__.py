@@ -149,6 +149,7 @@ class Ranks:
     def begin_step(self, gradients: Gradients) -> None:
         """DeepSpeed gets the sum of the replays from `reduce`, and nothing before."""
         if self.engine and self._hands_over:
+            self.engine.refuse_accelerate()
             gradients.divert(self.engine.parameters)
 
     def as_output(self, loss: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradcache._errors import InexactError
+from gradcache._errors import InexactError, UsageError
 from gradcache._model.hooks import hooks_removed
 from gradcache._parallel.handover import loss_with_gradients
 
@@ -75,4 +75,23 @@ class Engine:
 
     def backward(self, gradients: list[Tensor | None]) -> None:
         """Hand over the gradients of a scaled loss, one for each of `parameters`."""
-        self._engine.backward(loss_with_gradients(self.parameters, gradients))
+        loss = loss_with_gradients(self.parameters, gradients)
+        loss.register_hook(lambda _: self.expect_gradients())
+        self._engine.backward(loss)
+
+    def expect_gradients(self) -> None:
+        """What the hook on an output of `engine.forward` does. Accumulation depends on it."""
+        self._engine._backward_prologue()
+
+    def require_own_backward(self) -> None:
+        if not self._engine._running_engine_backward:
+            raise UsageError("Under DeepSpeed, backpropagate with `engine.backward(loss)`.")
+
+    @staticmethod
+    def refuse_accelerate() -> None:
+        state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+        if state is not None and state._shared_state.get("distributed_type") == "DEEPSPEED":
+            raise UsageError(
+                "Accelerate updates a DeepSpeed model inside `accelerator.backward`, so after "
+                "`step` nothing would. Use `accelerator.backward(cached_loss(...))`."
+            )

@@ -106,6 +106,9 @@ class Flattened:
                 handle.flat_param._post_backward_called = False
                 handle._training_state = type(handle._training_state).IDLE
             _post_backward_final_callback(root, root)
+        for handle in self._handles:  # It overlooks an unsharded unit that was only prefetched.
+            if handle._use_orig_params and not handle.uses_sharded_strategy:
+                handle._use_sharded_views()
         _add(self._totals, self._take_gradients())
 
     def release(self) -> None:

@@ -1,16 +1,17 @@
 """Batch statistics that a graph shows, and that were not pooled."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
-from gradcache._cache.latents import Latents
+from gradcache._cache.latents import Column
 from gradcache._errors import InexactError
 from gradcache._model.graphs import Graph
 
 
 def refuse_unseen_batch_norm(graph: Graph, since: int) -> None:
     """The graph's last word on BatchNorm, for a call that the search of the model's code missed."""
-    for rows in _batch_norm_rows(graph, since):
-        if rows > 1:  # Instance norm is BatchNorm of one row.
+    for node in _batch_norms(graph, since):
+        if node._input_metadata[0].shape[0] > 1:  # Instance norm is BatchNorm of one row.
             raise InexactError(
                 "The model takes batch statistics in a place where gradcache cannot pool them. "
                 "Call `F.batch_norm` from a module's `forward`, or accept the statistics of each "
@@ -18,18 +19,28 @@ def refuse_unseen_batch_norm(graph: Graph, since: int) -> None:
             )
 
 
-def refuse_local_batch_norm(graph: Graph, since: int, caches: Iterable[Latents]) -> None:
+def refuse_local_batch_norm(graph: Graph, since: int) -> None:
     """For the loss's graph, where there are several ranks."""
-    local = {sum(c.rows) for latents in caches for c in latents.columns.values() if not c.shared}
-    if not local.isdisjoint(_batch_norm_rows(graph, since)):
-        raise InexactError(
-            "The loss takes BatchNorm statistics of this rank's rows alone. Move that layer into "
-            'the model, apply it after `gradcache.gather`, or accept batch_norm="micro".'
-        )
+    pending, seen = list(_batch_norms(graph, since)), {None}
+    while pending:
+        if (node := pending.pop()) in seen or _is_all_gather(node):
+            continue
+        if isinstance(getattr(node, "column", None), Column) and not node.column.shared:
+            raise InexactError(
+                "The loss takes BatchNorm statistics of this rank's rows alone. Move that layer "
+                'into the model, apply it after `gradcache.gather`, or accept batch_norm="micro".'
+            )
+        seen.add(node)
+        pending += [parent for parent, _ in node.next_functions]
 
 
-def _batch_norm_rows(graph: Graph, since: int) -> Iterator[int]:
+def _is_all_gather(node: Any) -> bool:
+    """Ours, torch's or another library's; not the `Tensor.gather` that indexes."""
+    return "gather" in node.name().lower() and not node.name().startswith("GatherBackward")
+
+
+def _batch_norms(graph: Graph, since: int) -> Iterator[Any]:
     for node in graph.nodes:
         is_batch_norm = "BatchNorm" in node.name() and getattr(node, "_saved_training", False)
         if is_batch_norm and node._sequence_nr() >= since:
-            yield node._input_metadata[0].shape[0]
+            yield node

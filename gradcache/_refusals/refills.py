@@ -33,17 +33,20 @@ def without_refills(loader: Iterable[Any]) -> Iterator[Any]:
 def _describe(leaf: Any) -> tuple[Any, Any, Any] | None:
     """Where its memory is, a test of whether that is free again, and what a write would change."""
     if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested:
+        if not leaf.numel():
+            return None
         storage = leaf.untyped_storage()
         if leaf.is_cpu and not storage.resizable():  # It may be NumPy's.
             sample = _thin(leaf.detach()).clone(memory_format=torch.contiguous_format)
             mark: Any = hash(bytes(sample.view(torch.uint8).tolist()))
         else:
             mark = None if leaf.is_inference() else leaf._version
-        place = leaf.device, storage.data_ptr() + leaf.storage_offset() * leaf.element_size()
-        return (place, leaf.shape), StorageWeakRef(storage).expired, mark
+        place: Any = leaf.device, storage.data_ptr() + leaf.storage_offset() * leaf.element_size()
+        return (place, leaf.shape, leaf.stride()), StorageWeakRef(storage).expired, mark
     if type(leaf).__name__ == "ndarray":
         array = weakref.ref(leaf)
-        return (leaf.ctypes.data, leaf.shape), lambda: array() is None, hash(_thin(leaf).tobytes())
+        place = leaf.ctypes.data, leaf.shape, leaf.strides
+        return place, lambda: array() is None, hash(_thin(leaf).tobytes())
     return None
 
 

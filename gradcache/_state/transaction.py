@@ -95,7 +95,10 @@ class State:
 
     def watch_idle(self, weights: Iterable[Tensor]) -> None:
         """After a first forward. A change to weights that its graph reaches shows in the replay."""
-        self._idle.add(weight for weight in weights if weight not in self.reached)
+        capped = {  # An embedding rescales each row once, whatever the order.
+            m._parameters.get("weight") for m in self.modules if vars(m).get("max_norm")
+        }
+        self._idle.add(x for x in weights if x not in self.reached and x not in capped)
 
     def find_moved(self) -> list[Tensor]:
         """The idle weights that later forwards have changed."""

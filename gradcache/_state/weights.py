@@ -17,12 +17,15 @@ from gradcache._model.graphs import is_freed
 class Norms:
     def __init__(self, weights: Iterable[Tensor] = ()) -> None:
         self._before = _norms(weights)
+        self._threads = torch.get_num_threads()
 
     def add(self, weights: Iterable[Tensor]) -> None:
         self._before |= _norms(weight for weight in weights if weight not in self._before)
 
     def changed(self, beyond_rounding: bool = False) -> list[Tensor]:
         """The weights that differ now. This waits for the device, if there are any to compare."""
+        if torch.get_num_threads() != self._threads:  # The sums would round otherwise.
+            return []
         after = _norms(self._before)
         values = fetch([*after.values(), *(self._before[weight] for weight in after)])
         return [

@@ -1,6 +1,7 @@
 """`verify`: run `step` and plain autograd side by side, and explain any difference."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from gradcache._cache.checks import tolerance
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
 from gradcache._options import Models
 from gradcache._process_group import Group
+from gradcache._verify.draws import FixedDraws
 from gradcache._verify.mixing import mixes_samples
 from gradcache._verify.report import Report, compare
 from gradcache._verify.trial import Trial
@@ -100,8 +102,7 @@ def _judge(trial: Trial, allowed: float) -> Report:
         report.cause = STATE
         return report
     # That reference shares the micro-batches, so it cannot show what cutting the batch changes.
-    with trial.without_randomness():
-        quiet = _against_full_batch(trial, allowed)
+    quiet = _without_randomness(trial, allowed)
     if quiet is not None and not quiet.ok:
         quiet.notes.append(QUIET)
         return quiet
@@ -117,8 +118,7 @@ def _judge(trial: Trial, allowed: float) -> Report:
 def _judge_random_with_batch_norm(trial: Trial, allowed: float) -> Report:
     """Here plain autograd has no way to draw the same masks and pool the statistics too."""
     trial.step()  # It may refuse.
-    with trial.without_randomness():
-        report = _against_full_batch(trial, allowed)
+    report = _without_randomness(trial, allowed)
     if report is not None:
         report.notes.append(QUIET)
         return report
@@ -131,6 +131,15 @@ def _judge_random_with_batch_norm(trial: Trial, allowed: float) -> Report:
         report.notes.append(STOPPED)
     elif mixes_samples(trial, allowed, is_stateful=True):
         report.cause = MIXING
+    return report
+
+
+def _without_randomness(trial: Trial, allowed: float) -> Report | None:
+    with trial.without_dropout():
+        report = _against_full_batch(trial, allowed)
+        if report is None:
+            with suppress(RuntimeError), FixedDraws():  # A constant matrix has no inverse, say.
+                report = _against_full_batch(trial, allowed)
     return report
 
 

@@ -7,16 +7,24 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _UNIFORM, _NORMAL = 0.6, 0.3  # Not the middle, where noise would cancel.
+_MOST = 20_000  # Draws. A model may be drawing again until it likes the result.
 
 
 class FixedDraws(TorchDispatchMode):
     """A draw that is not listed here, such as a permutation, stays random."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._draws = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in func.tags and "out" not in kwargs:
             options = {key: value for key, value in kwargs.items() if key != "generator"}
             if (fixed := _fixed(name, args, options)) is not None:
+                self._draws += 1
+                if self._draws > _MOST:
+                    raise RuntimeError("The model does not end with constants for its draws.")
                 return fixed
         return func(*args, **kwargs)
 

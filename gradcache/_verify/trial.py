@@ -23,7 +23,6 @@ from gradcache._run import Run
 from gradcache._state.buffers import Values, power_iteration_vectors
 from gradcache._tower import Tower
 from gradcache._verify import float64
-from gradcache._verify.draws import FixedDraws
 
 
 @dataclass
@@ -160,14 +159,13 @@ class Trial:
                     vars(module).update(saved)
 
     @contextmanager
-    def without_randomness(self) -> Iterator[None]:
-        """Eval mode for all but BatchNorm, and constants for the draws that remain."""
+    def without_dropout(self) -> Iterator[None]:
+        """Eval mode for all but BatchNorm."""
         modes = [module.training for module in self.modules]
         try:
             for module in self.modules:
                 module.training &= module in self._norms
-            with FixedDraws():
-                yield
+            yield
         finally:
             for module, mode in zip(self.modules, modes, strict=True):
                 module.training = mode

@@ -3,9 +3,11 @@
 import copy
 import os
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState, DistributedType
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -54,12 +56,12 @@ def plain(engine, a, b):
     return loss.detach()
 
 
-def train(rank, world, stage, ours, make=TwoTowers, accumulate=1):
+def train(rank, world, stage, ours, make=TwoTowers, accumulate=1, **config):
     for uneven in (False, True):
         seed(0)
         module = make()
         twin = copy.deepcopy(module)
-        engine = wrap(module, stage, gradient_accumulation_steps=accumulate)
+        engine = wrap(module, stage, gradient_accumulation_steps=accumulate, **config)
         optimizer = torch.optim.SGD(twin.parameters(), 0.1, 0.9)
         rows, total = shares(rank, world, uneven)
         for _ in range(3):
@@ -78,6 +80,12 @@ def check_each_stage_with_and_without_accumulation(rank, world):
         for ours in (default_step, deferred):
             for accumulate in (1, 2):
                 train(rank, world, stage, ours, accumulate=accumulate)
+
+
+def check_accumulation_with_overlapping_communication(rank, world):
+    zero = {"stage": 1, "reduce_bucket_size": 32, "overlap_comm": True}
+    for ours in (default_step, deferred):
+        train(rank, world, 1, ours, all_used, accumulate=2, zero_optimization=zero)
 
 
 def check_exact_batch_norm_and_checkpointing(rank, world):
@@ -147,6 +155,14 @@ def check_half_precision_is_as_close_as_a_plain_step(rank, world):
 
 def check_refusals(rank, world):
     batches = split(tuple(torch.randn(2, 4, 4)), 2)
+    engine = wrap(TwoTowers(), 0)
+    with pytest.raises(GradCacheError, match=r"engine\.backward"):
+        cached_loss(engine, batches, CLIPLoss()).backward()
+    prepared = mock.patch.dict(
+        AcceleratorState._shared_state, distributed_type=DistributedType.DEEPSPEED
+    )
+    with prepared, pytest.raises(GradCacheError, match=r"accelerator\.backward"):
+        step(engine, batches, CLIPLoss())
     for message, model, streams in (
         ("several DeepSpeed engines", [wrap(TwoTowers(), 1) for _ in "ab"], [batches] * 2),
         ("outermost wrapper", wrap(TwoTowers(), 2).module.left, batches),

@@ -82,6 +82,16 @@ def check_one_wrapper_for_each_tower_and_a_temperature_outside(rank, world):
         train(rank, world, partial(each, wrapper=wrapper), all_used, ours)
 
 
+def check_towers_that_each_leave_a_unit_without_a_gradient(rank, world):
+    def ours(model, a, b):
+        forwards = [lambda m, x: m(*x)[0], lambda m, x: m(*x)[1:]]
+        streams = split((a, b), 2), split((a, b), 3)
+        return step((model, model), streams, lambda a, b: CLIPLoss()(a, *b), forward=forwards)
+
+    for wrapper in WRAPPERS[2:]:
+        train(rank, world, wrapper, all_used, ours)
+
+
 def check_a_frozen_tower_and_checkpointing(rank, world):
     def make(reentrant):
         block = Apply(lambda m, x: checkpoint(m.a, x, use_reentrant=reentrant), a=nn.Linear(6, 6))

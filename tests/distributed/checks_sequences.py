@@ -144,7 +144,7 @@ def check_refusals(rank, world):
     model, norm = DDP(all_used()), nn.BatchNorm1d(3).double()
     batches = split(tuple(data(2, 4, 4)), 2)
     with pytest.raises(GradCacheError, match="this rank's rows alone"):
-        step(model, batches, lambda a, b, _: CLIPLoss()(norm(a), b))
+        step(model, batches, lambda a, b, _: CLIPLoss()(*norm(torch.cat([a, b])).chunk(2)))
     step(model, batches, lambda a, b, _: (norm(gather(a)) * gather(b)).sum())
 
     seed(0)
