@@ -12,6 +12,7 @@ from tests.benchmarks.harness import DEVICE, compare, table
 
 LOSS = gradcache.losses.InfoNCELoss(temperature=0.05)
 ROWS = 16  # sentence-transformers at this micro-batch sets the memory that all may use.
+SPARE = "512MiB"  # With the gradients, that is a little less.
 
 
 def load_model():
@@ -89,6 +90,9 @@ def minilm(rounds):
         f"gradcache, `tokens={budget}`": partial(packed_step, model, columns, budget)
         for budget in (1024, tokens)
     }
+    methods[f"gradcache, `tokens=1024`, `memory={SPARE!r}`"] = partial(
+        packed_step, model, columns, 1024, memory=SPARE
+    )
     for key, value in (
         ("mini_batch_size", ROWS),
         ("mini_batch_size", their_rows),
