@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,12 +12,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from gradcache import _tree
 from gradcache._errors import InexactError
 
+_RECENT = 16  # Places that are looked at again for each micro-batch.
 _SAMPLE = 256  # The most elements that are compared, of memory that keeps no count of writes.
 
 
 def without_refills(loader: Iterable[Any]) -> Iterator[Any]:
     seen: dict[Any, tuple[Any, Any]] = {}  # For each place: whether it is freed, and its mark.
-    for index, batch in enumerate(loader):
+    index = 0
+    for batch in loader:  # `enumerate` would keep it alive.
+        # Even a weak reference holds a small block, and those keep the heap from shrinking.
+        for place in [place for place in islice(reversed(seen), _RECENT) if seen[place][0]()]:
+            del seen[place]
         for place, is_freed, mark in filter(None, map(_describe, _tree.flatten(batch)[0])):
             if place in seen and not seen[place][0]() and seen[place][1] != mark:
                 raise InexactError(
@@ -25,6 +31,7 @@ def without_refills(loader: Iterable[Any]) -> Iterator[Any]:
                 )
             if place not in seen or seen[place][0]():
                 seen[place] = is_freed, mark
+        index += 1  # noqa: SIM113
         held = [batch]  # So that this frame does not keep it alive.
         del batch
         yield held.pop()
