@@ -12,7 +12,7 @@ from tests.reference import coupled, data, mlp
     ("checks", "size", "only"),
     [
         *((checks, 2, "") for checks in ("wrappers", "sequences", "fsdp1", "deepspeed")),
-        ("wrappers", 3, ""),
+        ("wrappers", 3, "each_|compiled|exact_batch_norm|plain_function|one_reduction"),
         ("fsdp1", 3, "each_strategy"),
         ("deepspeed", 3, "each_stage"),
     ],

@@ -9,6 +9,7 @@ import functools
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -72,7 +73,7 @@ def results(module, world, only=""):
         )
         or None
         for name in checks(module)
-        if only in name
+        if re.search(only, name)
     }
 
 
@@ -83,7 +84,7 @@ def _loopback():
 def _run_rank(module, directory, only):
     rank, world = join(directory)
     done = {}
-    for name in (name for name in checks(module) if only in name):
+    for name in (name for name in checks(module) if re.search(only, name)):
         torch.manual_seed(0)
         try:
             getattr(sys.modules[module], name)(rank, world)
