@@ -19,6 +19,7 @@ from gradcache import _batchnorm
 from gradcache._batches import sizing
 from gradcache._batchnorm import Replay
 from gradcache._device import cudagraphs, widening
+from gradcache._errors import blaming_the_loss
 from gradcache._options import BatchNorm, Devices, Forwards, Memory, Models, Offload, Options
 from gradcache._parallel.padding import pad
 from gradcache._run import Run
@@ -101,7 +102,9 @@ def backpropagate(
 ) -> None:
     """Differentiate the loss with respect to the cache, then carry that through the model."""
     state, random = run.state, run.state.random.capture()
-    state.backward([loss], [weight])
+    with blaming_the_loss():
+        state.backward([loss], [weight])
+    state.begin_sums(x for x in state.gradients.leaves if not run.ranks.sums_itself(x))
     for tower in run.towers:
         for batch in reversed(tower.batches):
             if batch in run.budget:  # It still has its graph, and needs no replay.
@@ -111,6 +114,7 @@ def backpropagate(
         for tower, replay_tower in zip(run.towers, replays, strict=True):
             if tower.latents.has_gradient:
                 replay_tower()
+    state.finish_sums()
     run.check.conclude()
 
 

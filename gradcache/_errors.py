@@ -2,6 +2,8 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -28,6 +30,40 @@ class NonFiniteError(GradCacheError, FloatingPointError):
 
 class StorageError(GradCacheError, OSError):
     """What must wait in a file could not be written or read, as when the disk is full."""
+
+
+# cuDNN swallows a failed allocation and reports that no engine is left. The last two are limits on
+# the size of one tensor, which a smaller micro-batch also keeps.
+_TOO_LARGE = (
+    "out of memory",
+    "can't allocate memory",
+    "ALLOC_FAILED",
+    "unable to find an engine",
+    "CUDNN_STATUS_NOT_SUPPORTED",
+    "canUse32BitIndexMath",
+    "Invalid buffer size",
+)
+
+
+def is_too_large(error: BaseException) -> bool:
+    """Whether the device failed because of the size of its work. Most libraries only say so."""
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _TOO_LARGE)
+    )
+
+
+@contextmanager
+def blaming_the_loss() -> Iterator[None]:
+    """Mark any error in here as the loss's, for `is_from_the_loss`."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["_gradcache_in_loss"] = True
+        raise
+
+
+def is_from_the_loss(error: BaseException) -> bool:
+    return "_gradcache_in_loss" in vars(error)
 
 
 def warn(message: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import torch
@@ -30,10 +30,11 @@ class Options:
     offload: Offload = "auto"
     progress: bool = False
     check: bool = True
+    keeps_graphs: bool = field(default=True, kw_only=True)  # Only `sizing` switches this off.
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> "Options":
-        names = [field.name for field in fields(Options)]
+        names = [option.name for option in fields(Options) if not option.kw_only]
         if unknown := [name for name in options if name not in names]:
             raise UsageError(f"There is no option `{unknown[0]}`. The options are {names}.")
         return Options(**options)

@@ -2,7 +2,8 @@
 
 Every run of collectives starts with `meet`, whose message always has the same size. A rank that
 fails sends that message once, marked as a failure. It pairs with whichever `meet` the others reach
-next, and they raise too.
+next, and they raise too. A rank can only do so while its device works. After a device-side assert
+it cannot, unless the group has a back end for the CPU, as "cpu:gloo,cuda:nccl" has.
 """
 
 import zlib
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from gradcache._errors import GradCacheError, InexactError, OutOfMemoryError
+from gradcache._errors import GradCacheError, InexactError, OutOfMemoryError, is_too_large
 
 _SLOTS = 10  # The numbers that one `meet` can carry.
 _FAILED = -1
@@ -48,7 +49,9 @@ class Group:
         """In here, steps and losses act as if there were no other rank."""
         token = _alone.set(True)
         try:
-            yield
+            # A device's own autograd thread would not see the flag when it recomputes a checkpoint.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
         finally:
             _alone.reset(token)
 
@@ -64,6 +67,12 @@ class Group:
             return torch.device("cpu")
         current = torch.device(accelerator.type, torch.accelerator.current_device_index())
         return self.group.bound_device_id or current
+
+    def device_for(self, tensor: Tensor) -> torch.device:
+        """Where a large message is sent from: its own device, if the group has a back end there."""
+        has_backend = f"{tensor.device.type}:" in dist.get_backend_config(self.group)
+        is_usable = self.device.type == "cpu" or tensor.device == self.device
+        return tensor.device if has_backend and is_usable else self.device
 
     def meet(self, place: str, *numbers: int) -> list[list[int]]:
         """Wait for all ranks, and return each one's numbers. They must all be at this `place`."""
@@ -89,7 +98,10 @@ class Group:
             known_in = getattr(error, _KNOWN_IN, ())
             if isinstance(error, dist.DistError) or any(g is self.group for g in known_in):
                 raise
-            self._exchange([_FAILED])
+            try:
+                self._exchange([_FAILED])
+            except RuntimeError:  # The device or the connection is lost. Report what broke it.
+                raise self.known(error) from None
             gravest = self._learn(self.known(error))
             if isinstance(error, Retry) and not isinstance(gravest, Retry):
                 raise gravest from None
@@ -150,5 +162,5 @@ def _is_like_world(group: Any) -> bool:
 def _report(error: BaseException) -> tuple[type[GradCacheError], str]:
     if isinstance(error, GradCacheError):
         return type(error), str(error)
-    kind = OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else GradCacheError
+    kind = OutOfMemoryError if is_too_large(error) else GradCacheError
     return kind, f"{type(error).__name__}: {error}"

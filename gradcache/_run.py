@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from gradcache._arguments import make_towers
 from gradcache._cache.checks import ReplayCheck, check_latents
+from gradcache._cache.rounding import Precision
 from gradcache._calling import call_loss
 from gradcache._device import cudagraphs, cudnn, heap
 from gradcache._device.budget import Budget, parse_memory
-from gradcache._errors import UsageError
+from gradcache._errors import UsageError, blaming_the_loss
 from gradcache._model import graphs
 from gradcache._model.reach import Reach
 from gradcache._options import Models, Options
@@ -70,7 +71,7 @@ class Run:
             [tower.device for tower in self.towers if tower.device is not None],
         )
         self.state.proxies = [tower.proxies for tower in self.towers]
-        self.check = ReplayCheck(self.state.dtypes, options.check)
+        self.check = ReplayCheck(Precision(self.state.dtypes, self.state.modules), options.check)
         limit = parse_memory(options.memory, self.towers[0].device, self.state.leaves)
         buffers = (
             b for module in self.state.modules for b in module._buffers.values() if b is not None
@@ -109,6 +110,7 @@ class Run:
             self.state.watch_idle(x for x in tower.reach.leaves if not self.ranks.owns(x))
             if self.budget.limit is not None and self.state.written():
                 self.budget.limit = None  # The next forward's write would spoil this graph.
+        self.check.precision.note_graph(graph.nodes)
         cudnn.note_convolutions(tower, graph.nodes)
         return graph
 
@@ -144,7 +146,8 @@ class Run:
             self.ranks.meet("the loss")
         if self.ranks.sharded:
             self.ranks.sharded.expose_roots()
-        loss = call_loss(self.loss_fn, outputs if self.has_towers else outputs[0])
+        with blaming_the_loss():
+            loss = call_loss(self.loss_fn, outputs if self.has_towers else outputs[0])
         check_latents(caches, [loss], finite)
         if self.training:
             self._survey_loss(loss, clock)
@@ -175,7 +178,8 @@ class Run:
         """Call the model, cache its output, and keep its graph for as long as there is room."""
         kind = tower, batch.shapes
         self.budget.make_room(kind, batch.elements)
-        if self.budget.is_empty:
+        if cudagraphs.in_use():  # torch would record a CUDA graph for each graph that is kept.
+            self.budget.clear()
             cudagraphs.begin_call()
         self.state.record(batch, inputs)
         self.ranks.before_forward()
@@ -190,7 +194,7 @@ class Run:
             graph = self.survey(tower, batch, outputs)
             if self.options.batch_norm == "exact" and batch.index > 0:
                 refuse_unseen_batch_norm(graph, batch.clock)
-        if not self.ranks.in_lockstep:
+        if self.options.keeps_graphs and not self.ranks.in_lockstep:
             self.budget.keep(batch, outputs, outputs, kind)
 
     def end_first_pass(self, tower: Tower) -> None:

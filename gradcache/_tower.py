@@ -16,7 +16,7 @@ from gradcache._batches import per_sample
 from gradcache._cache.latents import Latents
 from gradcache._cache.unpacking import Unpacking
 from gradcache._calling import call_model
-from gradcache._device import transfer
+from gradcache._device import cudagraphs, transfer
 from gradcache._errors import UsageError
 from gradcache._model import graphs
 from gradcache._model.reach import Reach
@@ -41,11 +41,16 @@ class MicroBatch:
     clock: int = 0  # The number of its first autograd node.
     is_done: bool = False  # Whether it was backpropagated without a replay.
 
+    arrived: list[Any] | None = None  # The inputs as they came, until the next ones are read.
+
     @property
     def elements(self) -> int:
         return sum(map(torch.Size.numel, self.shapes))
 
     def leaves(self) -> list[Any]:
+        if self.arrived is not None:  # This saves fetching back what was just put away.
+            leaves, self.arrived = self.arrived, None
+            return leaves
         loaded = {leaf: leaf.load() for leaf in self.inputs if type(leaf) is Stored}
         return [loaded[leaf] if type(leaf) is Stored else leaf for leaf in self.inputs]
 
@@ -74,6 +79,8 @@ class Tower:
         self._once: list[Values] = []
         self._graph_sizes: set[int] = set()
         self._materialize()
+        if cudagraphs.in_use() and isinstance(source, (list, tuple)):
+            self.source = cudagraphs.rescue_inputs(self.source)
 
     def begin(self, buffers: Buffers) -> None:
         self.buffers = buffers
@@ -107,6 +114,7 @@ class Tower:
             self.batches.append(self._record(batch, stash))
             del batch
             yield self.batches[-1]
+            self.batches[-1].arrived = None
         if not self.batches:
             raise UsageError(
                 "There are no micro-batches. Pass at least one. A generator is empty the second "
@@ -120,7 +128,7 @@ class Tower:
             [leaf.shape for leaf in leaves if type(leaf) is Tensor and not leaf.is_nested]
         )
         rows = None
-        stored: dict[Tensor, Stored] = {}
+        stored: dict[int, Stored] = {}
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 if leaf.dim() and not leaf.is_nested:
@@ -128,11 +136,15 @@ class Tower:
                 if leaf.requires_grad and torch.is_grad_enabled():
                     # Whatever made this input is backpropagated once, after all replays.
                     leaves[position] = self.proxies.setdefault(leaf, leaf.detach().requires_grad_())
-                elif stash is not None and leaf.is_cpu and type(leaf) is Tensor:
-                    if leaf not in stored:
-                        stored[leaf] = stash.put(leaf, compact=False)
-                    leaves[position] = stored[leaf]
-        return MicroBatch(len(self.batches), leaves, structure, rows, shapes)
+                elif stash is not None and id(leaf) not in stored and self._can_wait(leaf):
+                    stored[id(leaf)] = stash.put(leaf, compact=False)
+        inputs = [stored.get(id(leaf), leaf) for leaf in leaves]
+        arrived = leaves if stored else None
+        return MicroBatch(len(self.batches), inputs, structure, rows, shapes, arrived=arrived)
+
+    def _can_wait(self, leaf: Tensor) -> bool:
+        """Whether it can wait in the stash. One from a device needs a device to go back to."""
+        return type(leaf) is Tensor if leaf.is_cpu else self.device is not None
 
     def feed(self, batches: Iterable[transfer.W]) -> Iterator[tuple[transfer.W, list[Any]]]:
         return transfer.feed(batches, self.device)

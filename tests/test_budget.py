@@ -1,6 +1,7 @@
 """`memory=`, and the other ways in which a step saves work."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,6 +57,27 @@ def test_slices_of_the_users_data_do_not_count_as_all_of_it():
     calls = Calls(model)
     step(model, range(8), coupled, forward=lambda m, i: m(x[2 * i : 2 * i + 2]), memory="100kB")
     assert calls.count == 8
+
+
+@pytest.mark.parametrize(("memory", "most"), [("6MiB", 33), ("4MiB", 36), ("2MiB", 63)])
+def test_autocasts_copies_of_the_weights_count_once(memory, most):
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(6)))
+    calls, batches = Calls(model), split(torch.randn(64, 512), 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        step(model, batches, coupled, memory=memory)
+    assert 32 <= calls.count <= most
+    assert (calls.count > 40) == (memory == "2MiB")  # The copies are not free either.
+
+
+def test_graphs_made_on_another_thread_are_counted():
+    """As those of nn.DataParallel's replicas are."""
+    counts = []
+    for call in (lambda m, x: m(x), lambda m, x: ThreadPoolExecutor(1).submit(m, x).result()):
+        model = deep()
+        calls = Calls(model)
+        step(model, split(torch.randn(32, 4, 512), 2), coupled, forward=call, memory="1MiB")
+        counts.append(calls.count)
+    assert 16 < counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("memory", [0, 500, 1000, 1500, 10**6])
@@ -170,7 +192,9 @@ def test_results_that_cuda_graphs_would_overwrite(memory, monkeypatch):
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", Overwriting.begin_step)
     model = Apply(lambda m, x: Overwriting.apply(x, m.weight), weight=nn.Parameter(data(4, 3)))
     twin, x, mixer = copy.deepcopy(model), data(8, 4).requires_grad_(), data(3, 3)
+    calls = Calls(model)
     step(model, split(x, 2), lambda z: coupled(Overwriting.apply(z, mixer)), memory=memory)
+    assert calls.count == 7  # Only the last graph is kept, whatever the budget.
     ours, x.grad = x.grad, None
     coupled(x @ twin.weight @ mixer).backward()
     assert_same(model, twin)

@@ -1,6 +1,7 @@
 """`split(batch, "auto")`: find the largest micro-batch that fits, and shrink it if it stops."""
 
 import gc
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +14,8 @@ from gradcache import _tree
 from gradcache._arguments import check_tower, for_each
 from gradcache._batches import per_sample
 from gradcache._batches.splitting import AutoSplit, split
-from gradcache._device.budget import free_bytes
-from gradcache._errors import OutOfMemoryError
+from gradcache._device.budget import free_bytes, reports_free_bytes
+from gradcache._errors import OutOfMemoryError, is_from_the_loss, is_too_large
 from gradcache._options import Models, Options
 from gradcache._parallel import Ranks
 from gradcache._process_group import Group
@@ -24,11 +25,22 @@ from gradcache._tower import resolve_device
 
 TakeStep = Callable[[Run], Tensor]
 
+_GROWTH = 4  # From one rehearsal to the next.
+_HEADROOM = 0.85  # The share of what would fit that is used.
+_SHRINKS = (7 / 8, 3 / 4, 1 / 2)  # After the first, second and later failures of one step.
 
-@dataclass
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str
+    in_loss: bool
+
+
+@dataclass(frozen=True)
 class _Fit:
     elements: int  # Of the largest input known to fit, which carries over to other sample sizes.
     is_limit: bool  # Whether a larger one is known not to.
+    keeps_graphs: bool = True  # Whether the loss fits beside a micro-batch's graph.
 
 
 # For each model and few settings, so that it is bounded and goes when the model does.
@@ -83,19 +95,25 @@ def _retry(
     while True:
         for index, sizer in sizers.items():
             streams[index] = split(sizer.batch, sizer.size)
-        loss, failure = _attempt(
+        options = replace(options, keeps_graphs=all(s.fit.keeps_graphs for s in sizers.values()))
+        outcome = _attempt(
             take_step, Run, model, streams if has_towers else streams[0], loss_fn, options
         )
-        if loss is not None:
+        if isinstance(outcome, Tensor):
             for sizer in sizers.values():
                 sizer.remember()
-            return loss
-        shrunk = sum(sizer.shrink() for sizer in sizers.values())
-        if not any(row[0] for row in ranks.meet("a retry", shrunk)):
+            return outcome
+        can_retry = sum(sizer.give_way(outcome) for sizer in sizers.values())
+        answers = ranks.meet("a retry", can_retry, outcome.in_loss and not can_retry)
+        if any(is_hopeless for _, is_hopeless in answers):
             raise OutOfMemoryError(
-                "Out of memory even with one sample at a time, so the loss or the cached latents "
-                "do not fit. Use a smaller batch, a loss from gradcache.losses, or less `memory`. "
-                f"The device said: {failure}"
+                "There is no room for the loss, even with no activations held. Use a smaller "
+                f"batch, or a loss from gradcache.losses. The device said: {outcome.message}"
+            )
+        if not any(can_retry for can_retry, _ in answers):
+            raise OutOfMemoryError(
+                "Out of memory even with one sample at a time, beside the cached latents. Use a "
+                f"smaller batch or less `memory`. The device said: {outcome.message}"
             )
 
 
@@ -111,50 +129,73 @@ class _Sizer:
         check_tower(model, [batch], options.forward, "`batches`")
         self._device = resolve_device(model, options.device) or torch.device("cpu")
         self._key = index, torch.is_grad_enabled(), self._device, autocast_dtype(self._device.type)
+        self._shrinks = 0
         fit = _fits.get(model, {}).get(self._key)
-        if fit is not None and (fit.is_limit or fit.elements >= self._rows * self._elements):
-            self.size = max(1, min(self._rows, fit.elements // self._elements))
-            self._fit = fit
-        else:
-            self.size = self._search()
-            self._fit = _Fit(self.size * self._elements, self.size < self._rows)
+        if fit is None or not (fit.is_limit or fit.elements >= self._rows * self._elements):
+            size = self._search()
+            fit = _Fit(size * self._elements, is_limit=size < self._rows)
+        self.fit = fit
 
-    def shrink(self) -> bool:
+    @property
+    def size(self) -> int:
+        return max(1, min(self._rows, self.fit.elements // self._elements))
+
+    def give_way(self, failure: _Failure) -> bool:
+        """Free memory for whatever ran out. Returns whether there was any to free."""
+        if failure.in_loss:  # The size matters to the loss only through the graphs that are kept.
+            kept, self.fit = self.fit.keeps_graphs, replace(self.fit, keeps_graphs=False)
+            return kept
         if self.size == 1:
             return False
-        self.size = self.size * 7 // 8
-        self._fit = _Fit(self.size * self._elements, True)
+        share = _SHRINKS[min(self._shrinks, len(_SHRINKS) - 1)]
+        elements = max(1, int(share * self.size)) * self._elements
+        self.fit = replace(self.fit, elements=elements, is_limit=True)
+        self._shrinks += 1
         return True
 
     def remember(self) -> None:
-        _fits.setdefault(self._model, {})[self._key] = self._fit
+        _fits.setdefault(self._model, {})[self._key] = self.fit
 
     def _search(self) -> int:
-        """Bisect, with rehearsals on two micro-batches."""
-        fits, fails, failure = 0, self._ceiling() + 1, ""
-        size = fails - 1
-        while fails - fits > 1 + fits // 32:
-            loss, failure = _attempt(self._take_step, self._run, size, None)
-            fits, fails = (fits, size) if loss is None else (size, fails)
-            size = (fits + fails) // 2
-        if fits == 0:
-            raise OutOfMemoryError(
-                "Not even one sample fits on the device. Use activation checkpointing, mixed "
-                f"precision, smaller samples or a smaller model. The device said: {failure}"
-            )
-        return fits
+        """Grow from two rows, by rehearsals on two micro-batches, and never far past what fits."""
+        room = self._room()
+        fits, fails, size = 0, None, min(2, self._rows)
+        while size > fits + fits // 16 or size == self._rows > fits:
+            run = self._run(size)
+            outcome, graph_bytes = _attempt(self._take_step, lambda r: r, run), run.budget.largest
+            del run
+            if isinstance(outcome, Tensor):
+                fits = size
+            elif size == 1:
+                raise OutOfMemoryError(
+                    "Not even one sample fits on the device. Use activation checkpointing, mixed "
+                    "precision, smaller samples or a smaller model. The device said: "
+                    f"{outcome.message}"
+                )
+            else:
+                fails = size
+            if fails is not None:
+                size = (fits + fails) // 2
+            else:
+                size = min(_GROWTH * fits, self._rows, room * fits // max(graph_bytes, 1))
+                fits = min(fits, max(size, 1))
+        # Communication libraries and kernels that load later allocate outside torch's cache.
+        getattr(torch.get_device_module(self._device), "empty_cache", lambda: None)()
+        return fits if fails is None else max(1, int(_HEADROOM * fits))
 
-    def _ceiling(self) -> int:
-        """A host that runs out kills the process rather than raising, so there measure first."""
-        if self._device.type != "cpu":
-            return self._rows
-        run = self._run(2, memory=0)
-        _attempt(self._take_step, lambda: run)
-        sample = max(1, run.budget.largest // min(2, self._rows))
-        return max(1, min(self._rows, free_bytes(self._device) // (2 * sample)))
+    def _room(self) -> int:
+        """The bytes that a graph may take. Some devices swap or kill the process beyond them."""
+        if not reports_free_bytes(self._device):
+            return sys.maxsize
+        free = free_bytes(self._device)
+        if self._device.type == "cpu":
+            return free // 2
+        weights = sum(p.nbytes for p in self._model.parameters() if p.requires_grad)
+        # The gradients and Adam's two moments may be yet to come.
+        return int(_HEADROOM * (free - min(3 * weights, free // 2)))
 
-    def _run(self, size: int, memory: int | None) -> Run:
-        options = replace(self._options, memory=memory, scaler=None, progress=False, check=False)
+    def _run(self, size: int) -> Run:
+        options = replace(self._options, memory=0, scaler=None, progress=False, check=False)
         run = Run(self._model, split(self.batch, size)[:2], _any_loss, options)
         run.is_rehearsal = True
         return run
@@ -162,21 +203,16 @@ class _Sizer:
 
 def _attempt(
     take_step: TakeStep, make_run: Callable[..., Run], *arguments: Any
-) -> tuple[Tensor | None, str]:
-    """The loss; or None and the message, once everything that the attempt held is free."""
+) -> Tensor | _Failure:
+    """The loss; or why it was too large, once everything that the attempt held is free."""
     try:
-        return take_step(make_run(*arguments)), ""
-    except RuntimeError as error:
-        message = str(error)
-        if not (
-            isinstance(error, torch.OutOfMemoryError) or any(sign in message for sign in _SIGNS)
-        ):
+        return take_step(make_run(*arguments))
+    except (RuntimeError, MemoryError) as error:
+        if not is_too_large(error):
             raise
+        failure = _Failure(str(error), is_from_the_loss(error))
     gc.collect()  # A traceback's frames hold activations, and may be part of a cycle.
-    return None, message
-
-
-_SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
+    return failure
 
 
 def _any_loss(*outputs: Any, **named: Any) -> Tensor:

@@ -141,8 +141,9 @@ class Site:
             bias = shift if bias is None else bias + shift
         if x.numel() == 0:
             return x.clone()
-        if len(x) == 1 and x.stride(0) < x.numel():
-            x = x.contiguous()  # torch's CPU backward misreads such a view of channels-last data.
+        # torch's backward misreads one row of channels-last data on a CPU, and any on MPS.
+        if x.is_mps or (len(x) == 1 and x.stride(0) < x.numel()):
+            x = x.contiguous()
         return torch.batch_norm(
             x, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled
         )

@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradcache._batchnorm.intercept import Intercept, InterceptRecomputation, Sites
 from gradcache._batchnorm.refusals import MICRO, refusing_derivatives
 from gradcache._batchnorm.site import Call, Moments, Site
-from gradcache._cache.checks import CAUSES, fetch, tolerance
+from gradcache._cache.checks import CAUSES, fetch
 from gradcache._errors import InexactError
 from gradcache._model import graphs
 from gradcache._refusals.moving_weights import refuse_moving_weights
@@ -161,9 +161,8 @@ class Sweeps:
             drift = (mean - site.own.mean).norm() + (
                 variance.sqrt() - site.own.variance.sqrt()
             ).norm()
-            faults.append(
-                drift > size * tolerance(self._run.state.dtypes | {mean.dtype}, mean.device)
-            )
+            allowed = self._run.check.precision.tolerance(mean.dtype, mean.device)
+            faults.append(drift > size * allowed)
         if self._run.options.check and any(fetch(faults)):
             raise _unsteady(None)
 
@@ -178,7 +177,7 @@ class Sweeps:
         self._backward_sweep(None)
 
     def _discarding(self) -> Any:
-        return self._run.state.gradients.discarding(self._tower.proxies.values())
+        return self._run.state.discarding(self._tower.proxies.values())
 
     def _backward_sweep(self, only: tuple[Tensor, Tensor] | None) -> None:
         run, tower = self._run, self._tower

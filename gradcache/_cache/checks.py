@@ -1,6 +1,8 @@
 """The checks on every step: one before the replay and one after, each one wait for the device."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -8,12 +10,11 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._cache.latents import Column, Latents
-from gradcache._errors import InexactError, NonFiniteError, UsageError
-from gradcache._state.autocast import autocast_dtype
+from gradcache._cache.rounding import Precision
+from gradcache._errors import InexactError, NonFiniteError, UsageError, warn
 
-# The relative distance, over a micro-batch's output, that rounding can explain. Both passes run
-# the same code, so it is zero unless a kernel is not deterministic or was compiled again.
-TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# The share of rows that may be outliers on a device that does not repeat its own rounding.
+_RARE = 0.01
 
 CAUSES = """Likely causes:
 - Python state that each forward changes, such as a call counter or a growing cache. Keep it in a \
@@ -25,22 +26,12 @@ registered buffer, or change it between steps.
 torch._dynamo.config.recompile_limit, or compile with dynamic=True.
 If the difference is harmless, such as that of a non-deterministic kernel, pass check=False."""
 
-
-def tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
-    """The tolerance of the coarsest arithmetic among `dtypes` and the settings in force."""
-    dtypes = {dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
-    if dtypes != {torch.float64}:
-        if reduced := autocast_dtype(device.type):
-            dtypes.add(reduced)
-        # With `benchmark`, a replay on autograd's thread may tune its way to other convolutions.
-        retunes = torch.backends.cudnn.benchmark and is_tf32(torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-        if device.type == "cuda" and (retunes or is_tf32(torch.backends.cuda.matmul)):
-            dtypes.add(torch.float16)  # TF32 has as many digits.
-    return max((TOLERANCE.get(dtype, TOLERANCE[torch.bfloat16]) for dtype in dtypes), default=0.0)
-
-
-def is_tf32(backend: Any) -> bool:
-    return backend.fp32_precision == "tf32"
+_FLIPPED = (
+    "The replay of an isolated sample differed from its first pass, on a device that does not "
+    "repeat its own rounding. Rounding has probably flipped a discrete choice, such as a router's "
+    "top-k. That sample's gradient is approximate, and the step was kept. For exact replays, call "
+    "torch.use_deterministic_algorithms(True)."
+)
 
 
 def fetch(values: Sequence[Tensor]) -> list[Any]:
@@ -94,9 +85,9 @@ def _non_finite(columns: list[Column]) -> Iterator[str]:
 class ReplayCheck:
     """Compares each replayed output with the cached one. Distances stay on the device."""
 
-    def __init__(self, dtypes: Iterable[torch.dtype], enabled: bool) -> None:
+    def __init__(self, precision: Precision, enabled: bool) -> None:
         self._enabled = enabled
-        self._dtypes = set(dtypes)
+        self.precision = precision
         self._distances: list[Tensor] = []
         self._places: list[tuple[Column, int]] = []
 
@@ -118,14 +109,14 @@ class ReplayCheck:
                 shapes = f"{tuple(output.shape)}, not {tuple(cached.shape)}"
                 raise _mismatch(index, f"{column.name} has shape {shapes}")
             if not (cached.is_cpu and torch.equal(output, cached)):
-                self._distances.append(_norm(_finite(output.detach()) - _finite(cached)))
+                self._distances.append(_row_norms(_finite(output.detach()) - _finite(cached)))
                 self._places.append((column, index))
 
     def agrees(
         self, latents: Latents, index: int, outputs: list[Any], structure: _tree.Node | None
     ) -> bool:
         """Whether all outputs match the cache. This waits for the device."""
-        check = ReplayCheck(self._dtypes, enabled=True)
+        check = ReplayCheck(self.precision, enabled=True)
         try:
             check.compare(latents, index, outputs, structure, every_output=True)
             check.conclude()
@@ -134,24 +125,34 @@ class ReplayCheck:
         return True
 
     def conclude(self) -> None:
+        """Raise if a replay differed by more than rounding explains. This waits for the device."""
         if not self._places:
             return
-        sizes = [_norm(_finite(column.pieces[index])) for column, index in self._places]
-        values = fetch([*self._distances, *sizes])
+        sizes = [_row_norms(_finite(column.pieces[index])) for column, index in self._places]
+        norms = _fetch_rows([*self._distances, *sizes])
         places, self._places, self._distances = self._places, [], []
-        for (column, index), distance, size in zip(
-            places, values, values[len(sizes) :], strict=False
+        faults: dict[tuple[Column, int], tuple[str, int]] = {}
+        noisy: set[Column] = set()  # The outputs in which rounding alone differed somewhere.
+        for (column, index), distances, row_sizes in zip(
+            places, norms, norms[len(places) :], strict=False
         ):
-            cached = column.pieces[index]
-            weights = () if cached.dtype == torch.float64 else self._dtypes
-            allowed = tolerance({cached.dtype, *weights}, cached.device)
+            allowed = self.precision.tolerance(column.pieces.dtype, column.pieces[index].device)
+            distance, size = math.hypot(*distances), math.hypot(*row_sizes)
             if distance > allowed * size:
-                relative = distance / size if size else float("inf")
-                raise _mismatch(
-                    index,
-                    f"{column.name} differs by {relative:.2g} of its size, where rounding "
-                    f"explains at most {allowed:.0e}",
+                problem = (
+                    f"{column.name} differs by {distance / size if size else math.inf:.2g} of its "
+                    f"size, where rounding explains at most {allowed:.0e}"
                 )
+                rows = sum(d > allowed * s for d, s in zip(distances, row_sizes, strict=True))
+                faults[column, index] = problem, rows
+            elif distance:
+                noisy.add(column)
+        for (column, index), (problem, _) in faults.items():
+            outliers = sum(rows for (other, _), (_, rows) in faults.items() if other is column)
+            if column.shared or column not in noisy or outliers > max(1, _RARE * sum(column.rows)):
+                raise _mismatch(index, problem)
+        if faults:
+            warn(_FLIPPED)
 
 
 def _finite(tensor: Tensor) -> Tensor:
@@ -163,8 +164,19 @@ def _finite(tensor: Tensor) -> Tensor:
     )
 
 
-def _norm(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+def _row_norms(tensor: Tensor) -> Tensor:
+    rows = tensor.flatten(1) if tensor.dim() > 1 else tensor.reshape(-1, 1)
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return torch.linalg.vector_norm(rows, dim=1, dtype=dtype)
+
+
+def _fetch_rows(vectors: Sequence[Tensor]) -> list[list[float]]:
+    """Bring vectors to the host, in one transfer from each device."""
+    fetched = {
+        device: iter(torch.cat([vector for vector in vectors if vector.device == device]).tolist())
+        for device in {vector.device for vector in vectors}
+    }
+    return [list(islice(fetched[vector.device], len(vector))) for vector in vectors]
 
 
 def _mismatch(index: int, problem: str) -> InexactError:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from numbers import Real
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcache._errors import UsageError
 from gradcache._model.graphs import Graph, clock, storage_key
@@ -18,6 +19,7 @@ from gradcache._stash.room import memory_room
 _UNITS = {"b": 1, **{f"{p}b": 1000**n for n, p in enumerate("kmgt", 1)}}
 _UNITS |= {f"{p}ib": 1024**n for n, p in enumerate("kmgt", 1)}
 _AUTO_SHARE = 0.75  # The rest is for the loss, and for the temporaries of a backward pass.
+_MEASUREMENTS = 2  # Of each kind of graph. The second shows what it shares with the first.
 
 
 class Budget:
@@ -34,7 +36,13 @@ class Budget:
         self._resident = {storage_key(t) for t in resident} if limit is not None else set()
         self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._sizes: dict[Hashable, int] = {}
-        self._held = self._clock = self._allocated = self._grown = self._elements = 0
+        self._measurements: Counter[Hashable] = Counter()
+        # The storages of the graph measured last. A weak reference keeps a key from being reused.
+        self._previous: dict[int, tuple[StorageWeakRef, int]] = {}
+        self._previous_key: Hashable = None
+        self._shared: dict[int, tuple[StorageWeakRef, int]] = {}
+        self._held = self._clock = self._grown = self._elements = 0
+        self._allocated: int | None = None
         self._density = 0.0
 
     def make_room(self, kind: Hashable = None, elements: int = 0) -> None:
@@ -47,12 +55,13 @@ class Budget:
             return
         guess = int(self._density * elements) or self.largest
         self._drop(self.limit - self._sizes.get(kind, guess), spare=0)
-        self._elements = elements
-        self._clock, self._allocated, self._grown = clock(), _allocated(self._device), 0
+        self._elements, self._clock, self._grown = elements, clock(), 0
+        is_known = self._measurements[kind] >= _MEASUREMENTS  # Asking the allocator is slow.
+        self._allocated = None if is_known else _allocated(self._device)
 
     def end_forward(self) -> None:
         """The allocator also sees what checkpointing and extensions hold out of sight."""
-        if self.limit is not None:
+        if self._allocated is not None:
             self._grown = _allocated(self._device) - self._allocated
 
     def keep(self, key: Hashable, payload: Any, roots: list[Any], kind: Hashable) -> None:
@@ -60,8 +69,9 @@ class Budget:
         size = 0
         if self.limit is not None:
             exact_kind = kind, clock() - self._clock  # The model may have taken another path.
-            if exact_kind not in self._sizes:
-                self._sizes[exact_kind] = max(self._graph_bytes(roots), self._grown)
+            if self._measurements[exact_kind] < _MEASUREMENTS:
+                self._measurements.update([kind, exact_kind])
+                self._sizes[exact_kind] = max(self._measure(key, roots), self._grown)
             size = self._sizes[kind] = self._sizes[exact_kind]
             self.largest = max(self.largest, size)
             self._density = size / self._elements if self._elements else 0.0
@@ -73,10 +83,6 @@ class Budget:
         while len(self._kept) > spare and self._held > limit:
             self._held -= self._kept.popitem(last=False)[1][1]
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._kept
-
     def __contains__(self, key: Hashable) -> bool:
         return key in self._kept
 
@@ -87,19 +93,32 @@ class Budget:
 
     def clear(self) -> None:
         self._kept.clear()
-        self._held = 0
+        self._held = sum(size for _, size in self._shared.values())
 
-    def _graph_bytes(self, roots: list[Any]) -> int:
-        """The storages that the graph and its outputs keep alive, less weights and buffers."""
-        since = self._clock
-        nodes = (node for node in Graph(roots, since).nodes if node._sequence_nr() >= since)
-        tensors = (*roots, *(tensor for node in nodes for tensor in _saved(node)))
-        sizes = {
-            storage_key(tensor): _bytes_held(tensor)
+    def _measure(self, key: Hashable, roots: list[Any]) -> int:
+        """The bytes that this graph alone keeps alive.
+
+        A storage that the graph before holds too, such as autocast's copy of a weight, is shared.
+        It is charged to the budget once, and no longer to that graph.
+        """
+        tensors = (*roots, *(x for node in Graph(roots, 0).nodes for x in _saved(node)))
+        own = {
+            address: (StorageWeakRef(tensor.untyped_storage()), _bytes_held(tensor))
             for tensor in tensors
             if type(tensor) is Tensor and tensor.layout == torch.strided
+            if (address := storage_key(tensor)) not in self._resident
+            and address not in self._shared
         }
-        return sum(size for address, size in sizes.items() if address not in self._resident)
+        shared = {address: own.pop(address) for address in own.keys() & self._previous.keys()}
+        if size := sum(size for _, size in shared.values()):
+            self._shared |= shared
+            self._held += size
+            if self._previous_key in self._kept:
+                payload, charged = self._kept[self._previous_key]
+                self._kept[self._previous_key] = payload, max(charged - size, 0)
+                self._held -= min(charged, size)
+        self._previous, self._previous_key = own, key
+        return sum(size for _, size in own.values())
 
 
 def parse_memory(memory: Any, device: torch.device | None, leaves: Iterable[Tensor]) -> int | None:
@@ -125,15 +144,30 @@ def parse_memory(memory: Any, device: torch.device | None, leaves: Iterable[Tens
 
 
 def free_bytes(device: torch.device | None) -> int:
+    """What torch can still allocate on a device, including what its allocator has cached."""
     if device is None or device.type == "cpu":
         return memory_room()
     module = torch.get_device_module(device)
-    if device.type == "mps":
-        return module.recommended_max_memory() - module.current_allocated_memory()
-    if not hasattr(module, "mem_get_info"):
+    if device.type == "mps":  # It shares the host's memory, with the stash too.
+        free = module.recommended_max_memory() - module.current_allocated_memory()
+        return min(free, memory_room())
+    if not reports_free_bytes(device):
         raise UsageError(f"{device} does not report its free memory. Give `memory` in bytes.")
     cached = module.memory_reserved(device) - module.memory_allocated(device)
     return module.mem_get_info(device)[0] + cached
+
+
+def reports_free_bytes(device: torch.device) -> bool:
+    return device.type in ("cpu", "mps") or hasattr(torch.get_device_module(device), "mem_get_info")
+
+
+def unreserved_bytes(device: torch.device) -> int:
+    """What can be taken between two micro-batches, without the cache that the next one needs."""
+    if device.type in ("cpu", "mps"):
+        return free_bytes(device)
+    if not reports_free_bytes(device):
+        return 0
+    return int(_AUTO_SHARE * torch.get_device_module(device).mem_get_info(device)[0])
 
 
 def _allocated(device: torch.device | None) -> int:

@@ -3,9 +3,12 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from gradcache import _tree
 
 _TREES = "torch._inductor.cudagraph_trees"
 
@@ -30,6 +33,18 @@ def marking_steps() -> Iterator[None]:
     finally:
         if _TREES in sys.modules and not was_marked:
             sys.modules[_TREES].MarkStepBox.mark_step_counter = 0
+
+
+def rescue_inputs(batches: Iterable[Any]) -> list[Any]:
+    """Copy inputs that are on the device: a compiled augmentation or teacher may have made them."""
+    copies: dict[Tensor, Tensor] = {}
+
+    def rescue(tensor: Tensor) -> Tensor:
+        if tensor not in copies:
+            copies[tensor] = tensor if tensor.is_cpu else tensor.clone()
+        return copies[tensor]
+
+    return [_tree.map_tensors(rescue, batch) for batch in batches]
 
 
 def rescue_gradients(leaves: Iterable[Tensor], rescued: set[Tensor]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcache._cache.checks import is_tf32
+from gradcache._cache.rounding import uses_tf32
 from gradcache._model.hooks import hooks_of
 from gradcache._run import Run
 from gradcache._state.autocast import autocast_dtype
@@ -77,7 +77,7 @@ def _is_candidate(run: Run, tower: Tower) -> bool:
     # In half precision, other kernels would round visibly otherwise than the replay's.
     if autocast_dtype(device.type) or not run.state.dtypes <= {torch.float32, torch.float64}:
         return False
-    if device.type == "cuda" and torch.float32 in run.state.dtypes and _may_use_tf32(tower.model):
+    if torch.float32 in run.state.dtypes and _may_use_tf32(tower.model, device):
         return False
     first = source[0] if len(source) > 3 else None
     return (
@@ -92,10 +92,9 @@ def _is_candidate(run: Run, tower: Tower) -> bool:
     )
 
 
-def _may_use_tf32(model: nn.Module) -> bool:
+def _may_use_tf32(model: nn.Module, device: torch.device) -> bool:
     has_convolution = any(isinstance(m, nn.modules.conv._ConvNd) for m in model.modules())
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return is_tf32(torch.backends.cuda.matmul) or (has_convolution and is_tf32(convolutions))
+    return uses_tf32(device, "matmul") or (has_convolution and uses_tf32(device, "conv"))
 
 
 def _factor(tower: Tower, batch: MicroBatch) -> int:

@@ -102,6 +102,10 @@ class Ranks:
         """Whether FSDP or DeepSpeed takes care of this leaf's gradient."""
         return any(wrapper and wrapper.owns(leaf) for wrapper in (self.sharded, self.engine))
 
+    def sums_itself(self, leaf: Tensor) -> bool:
+        """Whether a wrapper takes this leaf's gradient away after each backward pass."""
+        return isinstance(self.sharded, Flattened) and self.sharded.owns(leaf)
+
     def is_sharded(self, leaf: Tensor) -> bool:
         is_owned = self.sharded is not None and self.sharded.owns(leaf)
         return is_owned or hasattr(leaf, "device_mesh") or is_freed(leaf)

@@ -58,7 +58,7 @@ def average(group: Group | None, grads: list[Tensor]) -> None:
         if grad.is_sparse:
             grad.copy_((group.sum_(grad.to_dense()) / group.size).to_sparse(grad.sparse_dim()))
             continue
-        if bucket and (size >= _BUCKET or grad.dtype != bucket[0].dtype):
+        if bucket and (size >= _BUCKET or _kind(grad) != _kind(bucket[0])):
             _average_bucket(group, bucket)
             bucket, size = [], 0
         bucket.append(grad)
@@ -67,9 +67,12 @@ def average(group: Group | None, grads: list[Tensor]) -> None:
         _average_bucket(group, bucket)
 
 
+def _kind(grad: Tensor) -> tuple[torch.dtype, str]:
+    return grad.dtype, grad.device.type
+
+
 def _average_bucket(group: Group, grads: list[Tensor]) -> None:
-    flat = group.sum_(
-        torch.cat([grad.flatten().to(group.device) for grad in grads]).div_(group.size)
-    )
+    device = group.device_for(grads[0])
+    flat = group.sum_(torch.cat([grad.flatten().to(device) for grad in grads]).div_(group.size))
     for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
         grad.copy_(mean.view(grad.shape))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
@@ -35,6 +36,7 @@ class Flattened:
         ]
         self._owned = {*self._shards, *(handle.flat_param for handle in self._handles)}
         self._totals: dict[Tensor, Tensor] = {}
+        self._dtypes: dict[Tensor, torch.dtype] = {}  # Of the gradients, as FSDP makes them.
         self._refuse_unsupported(pools_statistics)
 
     @staticmethod
@@ -134,10 +136,11 @@ class Flattened:
         finally:
             self._totals = {}
             for shard, grad in earlier.items():
-                shard.grad = grad
+                shard.grad = grad.to(self._dtypes[shard])
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
         grads = {shard: shard.grad for shard in self._shards if shard.grad is not None}
+        self._dtypes.update((shard, grad.dtype) for shard, grad in grads.items())
         for leaf in self._owned:
             leaf.grad = None
         return grads
@@ -149,4 +152,6 @@ def _is_gathered(handle: Any) -> bool:
 
 def _add(totals: dict[Tensor, Tensor], grads: dict[Tensor, Tensor]) -> None:
     for shard, grad in grads.items():
-        totals[shard] = totals[shard].add_(grad) if shard in totals else grad
+        if shard in totals:  # In float32 at least, or a 16-bit sum would drift.
+            grad = totals[shard].to(torch.promote_types(grad.dtype, torch.float32)).add_(grad)
+        totals[shard] = grad

@@ -10,6 +10,11 @@ def can_download(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def shares_host_memory(device: torch.device) -> bool:
+    """Whether a copy to the host would free nothing."""
+    return device.type == "mps"
+
+
 class Download:
     """A copy into pinned memory, queued behind the work that computes the tensor.
 

@@ -27,7 +27,7 @@ class Stored:
         self._charge = 0  # The host memory that it counts for.
 
     def load(self) -> Tensor:
-        """The tensor, on the host. It may be the stash's own copy, so do not write to it."""
+        """The tensor, in host memory. It may be the stash's own copy, so do not write to it."""
         self._stash._land(self)
         if isinstance(self._content, Tensor):
             return self._content
@@ -88,7 +88,7 @@ class Stash:
             self._arriving.append((weakref.ref(stored), tensor.nbytes))
             self._pinned += tensor.nbytes
         else:
-            host = tensor.cpu()
+            host = tensor if download.shares_host_memory(tensor.device) else tensor.cpu()
             behind = host.untyped_storage().nbytes()
             copy = compact and behind > 2 * host.nbytes
             size = behind if compact and not copy else min(behind, host.nbytes)
@@ -149,7 +149,7 @@ class Stash:
             return
         try:
             self._file = self._file or File(self._directory)
-            stored._hold(self._file.write(host))
+            stored._hold(self._file.write(host.cpu()))
         except OSError as error:
             raise self._failure(error, host.nbytes) from error
 

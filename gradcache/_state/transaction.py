@@ -17,6 +17,7 @@ from gradcache._state.autocast import autocast_dtype, without_autocast
 from gradcache._state.buffers import Buffers, Values
 from gradcache._state.generators import Randomness, RandomState, draws_in_cudnn
 from gradcache._state.gradients import Gradients
+from gradcache._state.sums import WideSums
 from gradcache._state.weights import Norms
 from gradcache._tower import MicroBatch
 
@@ -48,6 +49,7 @@ class State:
         self._shares_graph = False
         self._rescued: set[Tensor] = set()
         self._backward_random: RandomState | None = None
+        self._sums = WideSums([])
 
     def __enter__(self) -> "State":
         if torch.is_grad_enabled():
@@ -132,6 +134,8 @@ class State:
         retain = self._shares_graph and not (last and self.frees_shared_graph)
         if self._backward_random is not None:
             self.random.restore(self._backward_random)
+        if only is None:
+            self._sums.before_backward()
         run = _add_without_accumulators if self.bypasses_accumulators else torch.autograd.backward
         with without_autocast(self._autocast) if self._autocast else nullcontext():
             run(roots, grads, retain_graph=retain, inputs=only)
@@ -140,6 +144,21 @@ class State:
         if cudagraphs.in_use():
             inputs = (proxy for proxies in self.proxies for proxy in proxies.values())
             cudagraphs.rescue_gradients((*self.gradients.leaves, *inputs), self._rescued)
+
+    def begin_sums(self, leaves: Iterable[Tensor]) -> None:
+        self._sums = WideSums(leaves)
+
+    def finish_sums(self) -> None:
+        self._sums.finish()
+        self._sums = WideSums([])
+
+    @contextmanager
+    def discarding(self, others: Iterable[Tensor]) -> Iterator[None]:
+        """For backward passes whose gradients are not wanted."""
+        sums, self._sums = self._sums, WideSums([])
+        with self.gradients.discarding(others):
+            yield
+        self._sums = sums
 
     def deliver_to_inputs(self, proxies: list[tuple[Tensor, Tensor]]) -> None:
         """Backpropagate, once, through whatever made the inputs that require gradients."""

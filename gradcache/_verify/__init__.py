@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache._cache.checks import tolerance
+from gradcache._cache.rounding import tolerance
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
 from gradcache._options import Models
 from gradcache._process_group import Group
@@ -80,7 +80,8 @@ def _verify(trial: Trial) -> Report:
     except (RuntimeError, TypeError, GradCacheError) as error:
         report.notes.append(
             f"It does not run in float64 ({str(error).splitlines()[0]:.80}), so a fault smaller "
-            f"than {report.allowed:.0e} would pass for rounding."
+            f"than {report.allowed:.0e} would pass for rounding, and rounding may pass for a "
+            "fault. If this device has no float64, verify a copy of the model on the CPU."
         )
         return report
     precise.as_given = report.errors

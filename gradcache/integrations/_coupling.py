@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._batches import per_sample
-from gradcache._cache.checks import fetch, tolerance
+from gradcache._cache.checks import fetch
+from gradcache._cache.rounding import tolerance
 from gradcache._calling import call_loss
 from gradcache._errors import InexactError
 from gradcache._state.generators import Randomness

@@ -24,6 +24,7 @@ class Meter:
 
     def reset(self):
         self.peak = self.live
+        self.emptied = 0  # Calls of `empty_cache`.
         self.reads = 0  # Each would make the host wait for a real device.
         self.limit = None  # The most live bytes, beyond which memory runs out.
         self.stream = None  # While set, it is handed the copies from the host.
@@ -52,6 +53,9 @@ class Module(backend_registration._DummyBackendModule):
 
     def set_rng_state(self, state, device=None):
         self.generator.set_state(state)
+
+    def empty_cache(self):
+        meter.emptied += 1
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]

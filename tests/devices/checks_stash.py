@@ -117,3 +117,11 @@ def check_finished_dropped_and_closed_downloads_free_pinned_memory():
             assert len(stream.pinned) == 1
             place.close()
             assert not stream.pinned and not stream.waits
+
+
+def check_a_device_that_shares_the_hosts_memory_keeps_its_tensors():
+    with mock.patch.object(download, "shares_host_memory", lambda device: device.type == "toy"):
+        for place, home in zip(stashes(), ("toy", "cpu"), strict=True):
+            (x,) = images(1)
+            loaded = place.put(x.to(DEVICE)).load()
+            assert loaded.device.type == home and torch.equal(loaded.cpu(), x)

@@ -1,5 +1,7 @@
 """`step` on the toy device: what its meter shows."""
 
+import copy
+import tempfile
 from unittest import mock
 
 import pytest
@@ -7,11 +9,11 @@ import torch
 from torch import nn
 
 import gradcache
-from gradcache._device import transfer
+from gradcache._device import cudagraphs, transfer
 from tests.devices import scenarios
 from tests.devices.backend import DEVICE, meter
 from tests.devices.streams import MainStream, SideStream, prefetching
-from tests.reference import Apply, coupled, data, mlp
+from tests.reference import Apply, assert_same, coupled, data, mlp
 
 WIDTH = 50_000
 MICRO_BATCH_BYTES = 2 * WIDTH * 8
@@ -108,3 +110,43 @@ def check_a_missing_wait_would_show():
             patch.setattr(stream, "wait_stream", lambda *_: None)
             with prefetching():
                 scenarios.dropout_replays(DEVICE)
+
+
+def check_a_generator_of_device_tensors_does_not_fill_the_device():
+    def peak(count, layers, offload):
+        twin = Apply(lambda self, x: self.net(x[:, :4]), net=mlp(*layers))
+        model, x = copy.deepcopy(twin).to(DEVICE), data(2 * count, WIDTH)
+        meter.reset()
+        before = meter.live
+        gradcache.step(model, (b.to(DEVICE) for b in x.split(2)), coupled, offload=offload)
+        held = (meter.peak - before) / MICRO_BATCH_BYTES
+        coupled(twin(x)).backward()
+        assert_same(scenarios.copy_to_host(model), twin)
+        return held
+
+    with tempfile.TemporaryDirectory() as directory:
+        for layers in ([], [nn.BatchNorm1d(6)]):
+            for offload in ("auto", directory):
+                assert peak(24, copy.deepcopy(layers), offload) < 3.1
+
+
+def check_inputs_that_a_cuda_graph_made_are_copied():
+    twin, x = mlp(), data(8, 4)
+    model, made = copy.deepcopy(twin).to(DEVICE), x.to(DEVICE)
+    with (
+        mock.patch.object(cudagraphs, "in_use", lambda: True),
+        mock.patch.object(torch.compiler, "cudagraph_mark_step_begin", made.zero_),
+    ):
+        gradcache.step(model, gradcache.split(made, 2), coupled)
+    coupled(twin(x)).backward()
+    assert_same(scenarios.copy_to_host(model), twin)
+
+
+def check_float32_totals_go_to_the_host_where_the_device_has_no_room():
+    model = Apply(lambda m, x: x * m.weight, weight=nn.Parameter(torch.ones(4096).bfloat16()))
+    model.to(DEVICE)
+    batches = torch.ones(320, 1).bfloat16().split(1)
+    meter.reset()
+    gradcache.step(model, batches, torch.sum, forward=lambda m, x: m(x)[:, :1])
+    assert model.weight.grad[0].item() == 320
+    assert meter.reads == 2 + 1 + 1 + len(range(8, 320, 16))

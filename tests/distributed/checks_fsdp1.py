@@ -17,6 +17,7 @@ from tests.distributed.training import (
     TwoTowers,
     all_used,
     assert_fails_everywhere,
+    assert_long_bfloat16_sum,
     default_step,
     dense_clip,
     plain_step,
@@ -161,3 +162,8 @@ def check_refusals(rank, world):
         with model.no_sync():
             plain_step(model, *batches[0])
         refused("no_sync", model)
+
+
+def check_16_bit_gradients_are_added_up_in_float32(rank, world):
+    for original in (False, True):
+        assert_long_bfloat16_sum(partial(wrap, use_orig_params=original))

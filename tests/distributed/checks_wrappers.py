@@ -8,6 +8,8 @@ import torch
 from torch import distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
@@ -18,6 +20,7 @@ from tests.distributed.training import (
     TwoTowers,
     all_used,
     assert_fails_everywhere,
+    assert_long_bfloat16_sum,
     assert_same_state,
     default_step,
     dense_clip,
@@ -296,3 +299,8 @@ def check_ranks_with_different_batch_norm_calls_are_refused(rank, world):
     with pytest.raises(GradCacheError, match="out of step"):
         default_step(DDP(module), *data(2, 4, 4))
     assert_same_state(module, before)
+
+
+def check_16_bit_gradients_are_added_up_in_float32(rank, world):
+    assert_long_bfloat16_sum(partial(DDP, gradient_as_bucket_view=True))
+    assert_long_bfloat16_sum(partial(fully_shard, mesh=init_device_mesh("cpu", (world,))))

@@ -100,6 +100,16 @@ def train(
         assert_same_state(model if isinstance(model, FullyShardedDataParallel) else module, twin)
 
 
+def assert_long_bfloat16_sum(wrap):
+    """A sum of ones in bfloat16 would stall at 256."""
+    module = nn.Sequential(nn.Linear(2, 2, bias=False)).bfloat16()
+    nn.init.zeros_(module[0].weight)
+    model = wrap(module)
+    step(model, split(torch.ones(288, 2).bfloat16(), 1), torch.sum)
+    torch.optim.SGD(model.parameters(), 1).step()
+    assert whole(next(iter(model.state_dict().values()))).eq(-288).all()
+
+
 def faults(rank, dtype):
     """Arguments for `step` that go wrong on rank 1 only, with what every rank is to be told."""
     bad, calls = rank == 1, iter(range(1, 99))

@@ -13,6 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from gradcache._errors import is_too_large
 from gradcache.losses._features import without_autocast
 from gradcache.losses._fused import softmax
 from gradcache.losses._fused.block import Block, Sides
@@ -63,7 +64,7 @@ def choose(block: Block) -> Route:
         with torch.no_grad(), without_autocast(kind.device):
             route, reason = _trial(kind)
     except Exception as error:
-        if _out_of_memory(error):  # That says nothing about the kernel: try again next time.
+        if is_too_large(error):  # That says nothing about the kernel: try again next time.
             return softmax
         route, reason = softmax, f"failed with {error!r}"
     _log.info("The Triton kernel %s, for %s.", reason, kind)
@@ -87,13 +88,6 @@ def _suits_kernel(block: Block) -> bool:
 def _capturing(device: torch.device) -> bool:
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
-
-
-def _out_of_memory(error: Exception) -> bool:
-    """Triton and cuBLAS report it as a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        sign in str(error) for sign in ("out of memory", "ALLOC_FAILED")
-    )
 
 
 def _kind(block: Block) -> _Kind:
