@@ -1,41 +1,67 @@
-"""Checks `step`'s models and streams, and pairs them as towers."""
+"""The arguments of `step`, `cached_loss` and `verify`, checked and paired up for each tower."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from gradcache._batches.splitting import Stream
 from gradcache._calling import accepts
 from gradcache._errors import UsageError
-from gradcache._tower import Tower
+from gradcache._inputs.splitting import MicroBatches
+from gradcache._options import Device, Forward, Options
 
 
-def make_towers(model: Any, batches: Any, forward: Any, device: Any) -> list[Tower]:
-    if not isinstance(model, (tuple, list)):
-        check_tower(model, batches, forward, "`batches`")
-        return [Tower(model, batches, forward, device, "output")]
-    is_streams = isinstance(batches, Iterable) and not (
-        _is_one_batch(batches) or isinstance(batches, Stream)
-    )
-    streams = list(batches) if is_streams else []
-    if not model or len(streams) != len(model):
-        found = f"{len(streams)} items" if is_streams else _describe(batches)
-        raise UsageError(
-            f"With {len(model)} towers, `batches` must hold one stream of micro-batches for each, "
-            f"but it is {found}. For example: "
-            "`step((image_net, text_net), (split(images, 2), split(texts, 16)), loss_fn)`."
-        )
-    forwards = for_each(forward, "forward", len(model))
-    devices = for_each(device, "device", len(model))
-    for index, arguments in enumerate(zip(model, streams, forwards, strict=True)):
-        check_tower(*arguments, f"`batches[{index}]`")
-    return [
-        Tower(
-            model[index], streams[index], forwards[index], devices[index], f"tower {index} output"
-        )
-        for index in range(len(model))
-    ]
+class Stream(NamedTuple):
+    """One tower's arguments, and what errors call its output."""
+
+    model: nn.Module
+    batches: Any
+    forward: Forward | None
+    device: Device
+    name: str
+
+
+class Arguments(NamedTuple):
+    """One call's arguments, as the user gave them."""
+
+    model: Any
+    batches: Any
+    loss_fn: Callable[..., Tensor]
+    options: Options
+
+    @property
+    def has_towers(self) -> bool:
+        return isinstance(self.model, (tuple, list))
+
+    def with_streams(self, streams: list[Any]) -> "Arguments":
+        """The same call on other micro-batches, given for each tower."""
+        return self._replace(batches=streams if self.has_towers else streams[0])
+
+    def streams(self) -> list[Stream]:
+        model, batches, loss_fn, options = self
+        if not callable(loss_fn) or isinstance(loss_fn, type):
+            raise UsageError(
+                f"`loss_fn` must be a function or a loss object, such as `CLIPLoss()`, but is "
+                f"{loss_fn!r:.60}."
+            )
+        if not self.has_towers:
+            forward, device = options.forward, options.device
+            return [_checked(Stream(model, batches, forward, device, "output"), "`batches`")]  # type: ignore[arg-type]
+        is_one = _is_one_batch(batches) or isinstance(batches, MicroBatches)
+        streams = list(batches) if isinstance(batches, Iterable) and not is_one else None
+        if not model or streams is None or len(streams) != len(model):
+            found = _describe(batches) if streams is None else f"{len(streams)} items"
+            raise UsageError(
+                f"With {len(model)} towers, `batches` must hold one stream of micro-batches for "
+                f"each, but it is {found}. For example: "
+                "`step((image_net, text_net), (split(images, 2), split(texts, 16)), loss_fn)`."
+            )
+        forwards = for_each(options.forward, "forward", len(model))
+        devices = for_each(options.device, "device", len(model))
+        return [
+            _checked(Stream(*each, name=f"tower {index} output"), f"`batches[{index}]`")
+            for index, each in enumerate(zip(model, streams, forwards, devices, strict=True))
+        ]
 
 
 def for_each(option: Any, name: str, count: int) -> Sequence[Any]:
@@ -50,14 +76,15 @@ def for_each(option: Any, name: str, count: int) -> Sequence[Any]:
 
 
 def _describe(batches: Any) -> str:
-    return "one stream" if isinstance(batches, Stream) else f"one {type(batches).__name__}"
+    return "one stream" if isinstance(batches, MicroBatches) else f"one {type(batches).__name__}"
 
 
 def _is_one_batch(batches: Any) -> bool:
     return isinstance(batches, (Mapping, str)) or hasattr(batches, "shape")
 
 
-def check_tower(model: Any, batches: Any, forward: Any, name: str) -> None:
+def _checked(stream: Stream, name: str) -> Stream:
+    model, batches, forward, *_ = stream
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"The model must be an nn.Module, or a tuple of them, but is a {type(model).__name__}. "
@@ -82,3 +109,4 @@ def check_tower(model: Any, batches: Any, forward: Any, name: str) -> None:
         raise UsageError(
             f"`forward` must be a function of (model, micro_batch), but is {forward!r:.60}."
         )
+    return stream

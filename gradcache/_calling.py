@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from gradcache._errors import UsageError
+from gradcache._torch.modules import compiled_module
 
 MODEL_RECIPE = (
     "Say how to call it with `forward=`. For (input, label) batches: "
@@ -60,7 +60,7 @@ def _call(function: Callable[..., Any], value: Any, problem: str, recipe: str) -
 def accepts(function: Callable[..., Any], args: Any, kwargs: Any, inside: bool = True) -> bool:
     """Whether the arguments fit; with `inside`, the function inside any decorators."""
     if isinstance(function, nn.Module):
-        function = unwrap(function).forward
+        function = _unwrap(function).forward
     try:
         inspect.signature(function, follow_wrapped=inside).bind(*args, **kwargs)
     except TypeError:
@@ -70,12 +70,12 @@ def accepts(function: Callable[..., Any], args: Any, kwargs: Any, inside: bool =
     return True
 
 
-def unwrap(model: nn.Module) -> nn.Module:
-    """The user's module inside `torch.compile` and the data-parallel wrappers."""
-    while True:
-        if isinstance(model, (nn.DataParallel, DistributedDataParallel)):
-            model = model.module
-        elif (compiled := model._modules.get("_orig_mod")) is not None:
-            model = compiled
-        else:
-            return model
+def _unwrap(model: nn.Module) -> nn.Module:
+    """The module that gets the arguments, inside `torch.compile` and any wrapper that takes all."""
+    if (compiled := compiled_module(model)) is not None:
+        return _unwrap(compiled)
+    if not isinstance(inner := getattr(model, "module", None), nn.Module):
+        return model
+    kinds = {each.kind for each in inspect.signature(model.forward).parameters.values()}
+    takes_all = kinds == {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
+    return _unwrap(inner) if takes_all else model

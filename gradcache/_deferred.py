@@ -1,12 +1,12 @@
 """`cached_loss`: the same three phases, with the last two left to `backward()`.
 
 The replays hand their sums to autograd as the gradient of one node whose inputs are the parameters.
-So hooks, DDP's among them, see each parameter once, together with any other loss's part.
+So hooks, a wrapper's among them, see each parameter once, together with any other loss's part.
 """
 
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -14,18 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache._batches import sizing
-from gradcache._batchnorm import Replay
-from gradcache._device import cudagraphs
-from gradcache._engine import backpropagate, encode, take_step
+from gradcache import _engine
+from gradcache._arguments import Arguments
+from gradcache._assembly import Assembly
+from gradcache._autosize import with_sizes_that_fit
 from gradcache._errors import InexactError, UsageError
 from gradcache._model.graphs import Graph
 from gradcache._options import Models, Options
-from gradcache._parallel import ddp
-from gradcache._run import Run
-from gradcache._state.autocast import autocast_dtype
-from gradcache._state.gradients import Leaves
-from gradcache._state.weights import Norms
+from gradcache._state.snapshot import Settings
+from gradcache._state.weights import WeightWatch
+from gradcache._stepping import take_step
+from gradcache._torch.autograd import after_backward
+from gradcache._torch.tensors import is_distributed
+from gradcache._transaction import open_transaction
 
 
 def cached_loss(
@@ -44,18 +45,22 @@ def cached_loss(
     >>> model.weight.grad.shape
     torch.Size([3, 4])
     """
-    return sizing.run_sized(_defer, model, batches, loss_fn, Options.of(options))
+    arguments = Arguments(model, batches, loss_fn, Options.of(options))
+    is_deferred = torch.is_grad_enabled()
+    return with_sizes_that_fit(_defer if is_deferred else take_step, arguments, is_deferred)
 
 
-def _defer(run: Run) -> Tensor:
-    if run.is_rehearsal or not run.training:
-        return take_step(run)
-    pending = _Pending(run)
+def _defer(parts: Assembly) -> Tensor:
+    pending = _Pending(parts)
     loss = _Deferred.apply(torch.empty(0, requires_grad=True), pending, *pending.inputs)
-    return run.ranks.as_output(loss)
+    for wrapper in parts.ranks.wrappers:
+        loss = wrapper.defer(loss)
+    return loss
 
 
 class _Deferred(torch.autograd.Function):
+    """The node that stands for a pending step in the user's graph."""
+
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, pending: "_Pending", *inputs: Tensor) -> Tensor:
         ctx.pending = pending
@@ -80,97 +85,54 @@ class _Deferred(torch.autograd.Function):
 class _Pending:
     """A step between its loss and its replay. Dropping it frees everything."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, state, ranks = run, run.state, run.ranks
-        weakref.finalize(self, run.stash.close)
-        run.is_deferred = True
-        self._autocast = {kind: autocast_dtype(kind) for kind in state.device_types}
-        run.allows_overflow |= torch.float16 in self._autocast.values()
-        state.gradients = seen = Leaves()  # No gradient is touched before the backward pass.
-        state.frees_shared_graph = False  # Another loss may need it.
-        # An armed DDP would take each replay's share for the whole gradient.
-        state.bypasses_accumulators = bool(ranks.wrappers)
-        with ranks.aside(), state, cudagraphs.marking_steps(), ranks.together():
-            self._replays: list[Replay] = [encode(run, tower) for tower in run.towers]
-            self.loss = run.evaluate_loss()
-            self._refuse_inexact()
-            ranks.meet("the end of the cached loss")
-        self._modes = state.modes()
-        self._trainable = {leaf: leaf.requires_grad for leaf in state.leaves}
-        used = state.reached - set(state.written())
-        self._versions = {leaf: leaf._version for leaf in used}
-        self._norms = Norms(x for x in state.leaves if x in used or hasattr(x, "device_mesh"))
-        self._arrivals = ddp.Arrivals(ranks.wrappers)
-        weakref.finalize(self, self._arrivals.close)
+    def __init__(self, parts: Assembly) -> None:
+        self._parts, state, ranks = parts, parts.state, parts.ranks
+        weakref.finalize(self, parts.stash.close)
+        with open_transaction(state, ranks) as transaction, ranks.all_or_none("the cached loss"):
+            self.loss = _engine.compute_loss(parts.schedules, parts.objective, transaction)
+            for wrapper in ranks.wrappers:
+                wrapper.check_deferral(parts.survey)
+        self._settings = Settings(state)
         self._context = copy_context()  # Autograd's thread has none, and torch.compile reads it.
-        proxies = {proxy for _, proxy in run.proxies}
-        self._sharded = [leaf for leaf in seen.leaves if ranks.sharded and ranks.sharded.owns(leaf)]
-        others = {*proxies, *self._sharded}
-        self._leaves = [leaf for leaf in seen.leaves if leaf not in others and leaf.numel()]
-        self.inputs = [*self._leaves, *(tensor for tensor, _ in run.proxies)]
-
-    def _refuse_inexact(self) -> None:
-        ranks = self._run.ranks
-        if ranks.wrappers and self._run.state.has_reentrant_checkpoint:
-            raise InexactError(
-                "Under DDP, `cached_loss` cannot replay reentrant activation checkpointing. Pass "
-                "use_reentrant=False to the checkpoints, or use `step`."
-            )
-        if ranks.sharded and (problem := ranks.sharded.deferral_problem):
-            raise InexactError(f"`cached_loss` cannot be used: {problem}. Use `step`, or DDP.")
+        used = parts.survey.reached - set(parts.weights.written())
+        self._weights = WeightWatch([x for x in state.weights if x in used or is_distributed(x)])
+        self._weights.watch_values(self._weights.weights)
+        proxies = {proxy for _, proxy in parts.proxies}
+        found = (x for x in parts.survey.trainables if x not in proxies and x.numel())
+        self._leaves = [leaf for leaf in found if not ranks.shards(leaf)]
+        self.inputs = [*self._leaves, *(tensor for tensor, _ in parts.proxies)]
 
     def backward(self, grad: Tensor) -> list[Tensor | None]:
+        """The gradient of each of `inputs`. A sharded parameter's goes to its `.grad` instead."""
         return self._context.run(self._backward, grad)
 
     def _backward(self, grad: Tensor) -> list[Tensor | None]:
-        run, state, ranks = self._run, self._run.state, self._run.ranks
-        state.restart()
-        with ExitStack() as stack:
-            for context in (
-                torch.enable_grad(),
-                ranks.aside(),
-                closing(run),
-                cudagraphs.marking_steps(),
-                state.in_modes(self._modes),
-            ):
-                stack.enter_context(context)
-            for kind, dtype in self._autocast.items():
-                if torch.amp.is_autocast_available(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
-            for leaf, flag in self._trainable.items():  # A GAN's loop unfreezes before backward.
-                if leaf.requires_grad != flag:
-                    stack.callback(leaf.requires_grad_, leaf.requires_grad)
-                    leaf.requires_grad_(flag)
-            state.gradients.divert(self._leaves)
-            stack.enter_context(state)
-            with ranks.together():
+        parts, ranks = self._parts, self._parts.ranks
+        opened = open_transaction(parts.state, ranks, diverted=self._leaves)
+        with self._settings.restored(), opened as transaction, closing(parts):
+            gradients = transaction.gradients
+            with ranks.all_or_none("the step"):
                 self._refuse_changed_weights()
-                if ranks.engine:
-                    ranks.engine.require_own_backward()
-                arrivals = ranks.meet("the backward pass", self._arrivals.close())
-                if ranks.sharded:
-                    state.gradients.watch(self._sharded)
-                    ranks.sharded.expose_roots()
-                backpropagate(run, self.loss, self._replays, grad)
-                ranks.meet("the end of the step")
-            if ranks.sharded:
-                ranks.sharded.finish()
-            is_disarmed = any(row[0] for row in arrivals)
-            unused = ranks.reduce_outside(run.replicated(self._leaves), is_disarmed)
-            totals = state.gradients.collect(self._leaves)
-            state.gradients.deliver()  # To the hooks of sharded parameters.
-        if ranks.engine:
-            ranks.engine.expect_gradients()
-        if ranks.group and run.proxies:  # What made the inputs gets its gradient after this.
-            makers = Graph([tensor for tensor, _ in run.proxies], since=0).leaves
-            ddp.after_backward(partial(ranks.reduce_outside, run.replicated(makers)))
-        if ranks.wrappers:
-            ddp.keep_none([leaf for leaf in unused if leaf.grad is None])
-        return [*totals, *(proxy.grad for _, proxy in run.proxies)]
+                spent = [wrapper.before_replay() for wrapper in ranks.wrappers]
+                is_spent = any(row[0] for row in ranks.meet("the backward pass", any(spent)))
+                backward = parts.backward(gradients)
+                for wrapper in ranks.wrappers:
+                    wrapper.before_loss()
+                _engine.backpropagate(parts.schedules, backward, self.loss, grad)
+            for wrapper in ranks.wrappers:
+                wrapper.after_backward()
+            unused = ranks.reduce_the_rest(parts.without_inputs(self._leaves), is_spent)
+            totals = gradients.collect(self._leaves)
+            gradients.deliver()
+        for wrapper in ranks.wrappers:
+            wrapper.after_replay(unused)
+        if ranks.communicator and parts.proxies:  # What made the inputs gets its gradient later.
+            makers = Graph([tensor for tensor, _ in parts.proxies], since=0).leaves
+            after_backward(partial(ranks.reduce_the_rest, parts.without_inputs(makers)))
+        return [*totals, *(proxy.grad for _, proxy in parts.proxies)]
 
     def _refuse_changed_weights(self) -> None:
-        changed = [leaf for leaf, version in self._versions.items() if leaf._version != version]
-        if changed := changed or self._norms.changed():
+        if changed := self._weights.written() or self._weights.changed_values():
             raise InexactError(
                 f"A weight of shape {tuple(changed[0].shape)} was changed between `cached_loss` "
                 "and backward(), so the replay would differentiate another function. Call "

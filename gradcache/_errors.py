@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -64,6 +65,17 @@ def blaming_the_loss() -> Iterator[None]:
 
 def is_from_the_loss(error: BaseException) -> bool:
     return "_gradcache_in_loss" in vars(error)
+
+
+_warned: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+
+
+def warn_once(about: tuple[object, str], message: str) -> None:
+    """Warn once for each model and topic."""
+    model, topic = about
+    if topic not in _warned.setdefault(model, set()):
+        _warned[model].add(topic)
+        warn(message)
 
 
 def warn(message: str) -> None:

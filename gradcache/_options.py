@@ -1,16 +1,16 @@
 """The options that `step`, `cached_loss` and `verify` share."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from gradcache._errors import UsageError
-from gradcache._tower import Forward
 
+Forward = Callable[[Any, Any], Any]
 Models = nn.Module | Sequence[nn.Module]
 Forwards = Forward | Sequence[Forward | None] | None
 Device = torch.device | str | int | None
@@ -21,26 +21,43 @@ Offload = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
+class Route:
+    """For tests, in place of batch_norm="exact": the route, and every how many cuts to keep."""
+
+    name: Literal["any", "segments", "sweeps"] = "any"
+    stride: int | None = None
+
+
+@dataclass(frozen=True)
 class Options:
+    """The keyword arguments of `step`, whose docstring explains them."""
+
     forward: Forwards = None
     device: Devices = None
     scaler: torch.amp.GradScaler | None = None
-    batch_norm: BatchNorm = "exact"
+    batch_norm: BatchNorm | Route = "exact"
     memory: Memory = None
     offload: Offload = "auto"
     progress: bool = False
     check: bool = True
-    keeps_graphs: bool = field(default=True, kw_only=True)  # Only `sizing` switches this off.
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> "Options":
-        names = [option.name for option in fields(Options) if not option.kw_only]
+        names = [field.name for field in fields(Options)]
         if unknown := [name for name in options if name not in names]:
             raise UsageError(f"There is no option `{unknown[0]}`. The options are {names}.")
         return Options(**options)
 
     def __post_init__(self) -> None:
-        if self.batch_norm not in ("exact", "micro"):
+        if self.batch_norm not in ("exact", "micro") and not isinstance(self.batch_norm, Route):
             raise UsageError(f'`batch_norm` must be "exact" or "micro", not {self.batch_norm!r}.')
         if self.scaler is not None and not hasattr(self.scaler, "scale"):
             raise UsageError(f"`scaler` must be a torch.amp.GradScaler, not {self.scaler!r:.60}.")
+
+    @property
+    def pools_statistics(self) -> bool:
+        return self.batch_norm != "micro"
+
+    @property
+    def route(self) -> Route:
+        return self.batch_norm if isinstance(self.batch_norm, Route) else Route()

@@ -1,228 +1,175 @@
-"""A model with its stream of micro-batches, and what the replay must know about each."""
+"""Calls one model on its micro-batches so that each call can be repeated: invariant 1."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import length_hint
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from gradcache import _tree
-from gradcache._batches import per_sample
-from gradcache._cache.latents import Latents
-from gradcache._cache.unpacking import Unpacking
-from gradcache._calling import call_model
-from gradcache._device import cudagraphs, transfer
-from gradcache._errors import UsageError
-from gradcache._model import graphs
-from gradcache._model.reach import Reach
-from gradcache._refusals.outputs import refuse_samples_second
-from gradcache._refusals.refills import without_refills
-from gradcache._stash import Stash, Stored
-from gradcache._state.buffers import Buffers, Values, power_iteration_vectors
-from gradcache._state.generators import RandomState
+from gradcache._encoder import Encoder, Mode
+from gradcache._inputs import transfer
+from gradcache._inputs.reader import MicroBatch, Reader
+from gradcache._memory.kept_graphs import KeptGraphs
+from gradcache._random import RandomState
+from gradcache._ranks.ranks import Ranks
+from gradcache._state.buffers import TensorCopies
+from gradcache._state.gradients import forbidding_writes
+from gradcache._state.snapshot import Snapshot, State, in_modes
+from gradcache._torch import cudagraphs
+from gradcache._torch.autograd import clock
+from gradcache._torch.modules import power_iteration_vectors
+from gradcache._torch.tensors import version
+from gradcache._tree import Flat
 
-Forward = Callable[[Any, Any], Any]
+T = TypeVar("T")
+Loaded = tuple[MicroBatch, list[Any]]  # A micro-batch with its items on the device.
 
 
-@dataclass(eq=False)
-class MicroBatch:
-    index: int
-    inputs: list[Any]
-    structure: _tree.Node | None
-    rows: int | None
-    shapes: tuple[torch.Size, ...]
-    protect: bool = True  # Until a pass has shown that the model leaves its input alone.
-    random: RandomState = field(default_factory=list)  # As the first pass found it.
-    clock: int = 0  # The number of its first autograd node.
-    is_done: bool = False  # Whether it was backpropagated without a replay.
+class FirstCall(NamedTuple):
+    """Where the random generators and autograd's clock stood before a micro-batch's first call."""
 
-    arrived: list[Any] | None = None  # The inputs as they came, until the next ones are read.
-
-    @property
-    def elements(self) -> int:
-        return sum(map(torch.Size.numel, self.shapes))
-
-    def leaves(self) -> list[Any]:
-        if self.arrived is not None:  # This saves fetching back what was just put away.
-            leaves, self.arrived = self.arrived, None
-            return leaves
-        loaded = {leaf: leaf.load() for leaf in self.inputs if type(leaf) is Stored}
-        return [loaded[leaf] if type(leaf) is Stored else leaf for leaf in self.inputs]
+    random: RandomState
+    clock: int
 
 
 class Tower:
+    """An encoder with its stream of micro-batches, for one step.
+
+    Every call of the model in a step is one of three kinds: a `first_call`, a `repeat_call` of
+    one, or an `extra_call` that leaves no trace. All run with gradients on if the step does, so
+    that they take the same path through the model.
+
+    `inspect(outputs, micro-batch index, clock)` is shown each graph that may be of a new kind.
+    """
+
     def __init__(
         self,
-        model: nn.Module,
-        source: Iterable[Any],
-        forward: Forward | None,
-        device: Any,
-        name: str,
+        encoder: Encoder,
+        reader: Reader,
+        state: State,
+        ranks: Ranks,
+        inspect: Callable[[list[Any], int, int], object],
+        progress: bool,
     ) -> None:
-        self.model = model
-        self.source = source
-        self.forward = forward or call_model
-        self.has_custom_forward = forward is not None
-        self.device = resolve_device(model, device)
-        self.reach = Reach(model, forward)
-        self.latents = Latents(name, self.reach.modules, length_hint(source))
-        self.batches: list[MicroBatch] = []
-        self.unpacking = Unpacking()
-        self.is_repeatable = False  # Whether it is proven that a replay needs no check.
-        self.proxies: dict[Tensor, Tensor] = {}  # For each input that needs a gradient, a leaf.
-        self.buffers: Buffers  # As this tower's first pass found them.
-        self._once: list[Values] = []
+        self.encoder, self.reader, self.random = encoder, reader, state.random
+        self.modules, self.batches = encoder.inventory.modules, reader.batches
+        self.is_training = torch.is_grad_enabled()
+        self.first_calls: dict[MicroBatch, FirstCall] = {}
+        self._state, self._ranks, self._inspect, self._progress = state, ranks, inspect, progress
+        self._pinned: list[TensorCopies] = []  # Buffers that are put back before every call.
+        self._read_only: set[MicroBatch] = set()  # A call has left their inputs unchanged.
         self._graph_sizes: set[int] = set()
-        self._materialize()
-        if cudagraphs.in_use() and isinstance(source, (list, tuple)):
-            self.source = cudagraphs.rescue_inputs(self.source)
+        self._is_in_order = self._is_last_of_pass = False
 
-    def begin(self, buffers: Buffers) -> None:
-        self.buffers = buffers
-        self._once = [Values(power_iteration_vectors(self.reach.modules))]
-
-    def start_over(self) -> None:
-        """Forget the model's calls so far, but not the micro-batches."""
-        self.buffers.restore()
-        self.latents = Latents(self.latents.name, self.reach.modules, len(self.batches))
-        self._graph_sizes.clear()
-        for batch in self.batches:
-            batch.protect = True
+    def begin(self, start: Snapshot) -> None:
+        """Forget any calls so far. `start` must show the present state."""
+        self._start = start
+        self._pinned = [TensorCopies(power_iteration_vectors(self.modules))]
+        for record in (self.first_calls, self._read_only, self._graph_sizes):
+            record.clear()
 
     @contextmanager
     def advancing_once(self, buffers: list[Tensor]) -> Iterator[None]:
-        """Every call of the model finds these buffers as they are now."""
-        self._once.append(Values(buffers))
+        """In here, every call finds these buffers as they are now, so they advance only once."""
+        self._pinned.append(TensorCopies(buffers))
         try:
             yield
         finally:
-            self._once.pop()
+            self._pinned.pop()
 
-    def read(self, stash: Stash | None = None) -> Iterator[MicroBatch]:
-        """The micro-batches. The user's iterable is read once, and recorded for the replay."""
-        if self.batches:
-            yield from self.batches
-            return
-        # What a list holds stays in memory anyway. What a loader made is ours to put away.
-        stash = None if isinstance(self.source, (list, tuple)) else stash
-        for batch in self.source if stash is None else without_refills(self.source):
-            self.batches.append(self._record(batch, stash))
-            del batch
-            yield self.batches[-1]
-            self.batches[-1].arrived = None
-        if not self.batches:
-            raise UsageError(
-                "There are no micro-batches. Pass at least one. A generator is empty the second "
-                "time it is read, so make a new one for each step."
-            )
+    def first_pass(self, kept: KeptGraphs) -> Iterator[Loaded]:
+        """Read and load each micro-batch in turn. Kept graphs make way for its input and graph."""
 
-    def _record(self, batch: Any, stash: Stash | None) -> MicroBatch:
-        leaves, structure = _tree.flatten(batch)
-        self.unpacking.note(leaves)
-        shapes = tuple(
-            [leaf.shape for leaf in leaves if type(leaf) is Tensor and not leaf.is_nested]
-        )
-        rows = None
-        stored: dict[int, Stored] = {}
-        for position, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor):
-                if leaf.dim() and not leaf.is_nested:
-                    rows = max(rows or 0, leaf.shape[0])
-                if leaf.requires_grad and torch.is_grad_enabled():
-                    # Whatever made this input is backpropagated once, after all replays.
-                    leaves[position] = self.proxies.setdefault(leaf, leaf.detach().requires_grad_())
-                elif stash is not None and id(leaf) not in stored and self._can_wait(leaf):
-                    stored[id(leaf)] = stash.put(leaf, compact=False)
-        inputs = [stored.get(id(leaf), leaf) for leaf in leaves]
-        arrived = leaves if stored else None
-        return MicroBatch(len(self.batches), inputs, structure, rows, shapes, arrived=arrived)
+        def arrivals() -> Iterator[MicroBatch]:
+            for batch in self.reader.read(put_away=self.is_training):
+                kept.make_room(batch.kind, batch.elements)
+                yield batch
 
-    def _can_wait(self, leaf: Tensor) -> bool:
-        """Whether it can wait in the stash. One from a device needs a device to go back to."""
-        return type(leaf) is Tensor if leaf.is_cpu else self.device is not None
+        self._is_in_order = self.reader.is_in_memory  # A loader may draw between two calls.
+        for batch, inputs in self.track(self.load(arrivals()), "encode", self.reader):
+            kept.make_room(batch.kind, batch.elements)  # Again, as a device loads one ahead.
+            yield batch, inputs
+            if not self.is_training and batch.index and not batch.origins:
+                batch.release()  # Nothing will be replayed.
+        self.wait_for_other_ranks()
 
-    def feed(self, batches: Iterable[transfer.W]) -> Iterator[tuple[transfer.W, list[Any]]]:
-        return transfer.feed(batches, self.device)
+    def repeat_pass(self, batches: Sequence[MicroBatch], label: str = "replay") -> Iterator[Loaded]:
+        """Load the start of the stream again, with buffers and generators as each first call had.
 
-    def call(
-        self, batch: MicroBatch, inputs: list[Any], mode: Any = None
-    ) -> tuple[list[Any], _tree.Node | None]:
-        """Call the model. Both passes do it here, with gradients on, so they take the same path."""
-        for values in self._once:
-            values.restore()
-        with mode or nullcontext():
-            output = self.forward(self.model, _tree.unflatten(inputs, batch.structure))
-        if batch.protect and torch.is_grad_enabled():
-            batch.protect = any(x._version for x in inputs if isinstance(x, Tensor))
-        inputs.clear()
+        Buffers are put back once, and then evolve as they did the first time (invariant 1).
+        """
+        self._start.buffers.restore()
+        for batch, inputs in self.track(self.load(batches), label, batches):
+            self.random.rewind(self.first_calls[batch].random)
+            self._is_last_of_pass = batch is batches[-1]
+            yield batch, inputs
+
+    def load(self, batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
+        """The model gets copies, until it has shown that it does not write to its input."""
+        return transfer.feed(batches, self.encoder.device, self._read_only)
+
+    def load_copy(self, batch: MicroBatch) -> list[Any]:
+        return transfer.load(batch.load(), self.encoder.device, protect=True)
+
+    def first_call(self, batch: MicroBatch, inputs: list[Any], mode: Mode = None) -> Flat:
+        if self.encoder.device is None:  # The inputs stay on whichever devices they came from.
+            for tensor in (item for item in inputs if isinstance(item, Tensor)):
+                self.random.include(tensor.device)
+        random, began = self.random.checkpoint(self._is_in_order and batch.index > 2), clock()
+        self.first_calls[batch] = FirstCall(random, began)
+        outputs = self._call(batch, inputs, mode)
+        # A graph with a new number of nodes took another path. The second micro-batch's graph is
+        # always inspected, because it shows what is shared with the first.
+        size = clock() - began
+        if self.is_training and (size not in self._graph_sizes or batch.index < 2):
+            self._graph_sizes.add(size)
+            self._inspect(outputs.items, batch.index, began)
+        return outputs
+
+    def repeat_call(self, batch: MicroBatch, inputs: list[Any], mode: Mode = None) -> Flat:
+        """For a micro-batch from `repeat_pass`."""
+        if not self._is_last_of_pass:
+            return self._call(batch, inputs, mode)
+        with forbidding_writes(self._state.weights):  # One look in a pass is enough.
+            return self._call(batch, inputs, mode)
+
+    def _call(self, batch: MicroBatch, inputs: list[Any], mode: Mode) -> Flat:
+        for copies in self._pinned:
+            copies.restore()
+        cudagraphs.begin_call()
+        self._ranks.before_forward()
+        output = self.encoder.call(inputs, batch.structure, mode)
+        is_unknown = self.is_training and batch not in self._read_only
+        if is_unknown and not any(version(x) for x in inputs if isinstance(x, Tensor)):
+            self._read_only.add(batch)
+        inputs.clear()  # The graph alone decides how long they stay on the device.
         return _tree.flatten(output)
 
-    def is_novel(self, batch: MicroBatch) -> bool:
-        """Whether the graph just made is worth a survey: the model may have taken another path.
+    @contextmanager
+    def extra_call(self, batch: Any, in_eval_mode: Iterable[nn.Module] = ()) -> Iterator[Flat]:
+        """The output for any batch. Afterwards, all that the call has changed is put back."""
+        self._ranks.before_forward()
+        with self._state.preserved(), in_modes(dict.fromkeys(in_eval_mode, False)):
+            yield _tree.flatten(self.encoder.call_on_copy(batch))
 
-        The second micro-batch always is, because it shows what it shares with the first.
-        """
-        size = graphs.clock() - batch.clock
-        is_known = size in self._graph_sizes and batch.index > 1
-        self._graph_sizes.add(size)
-        return not is_known
+    def filler_calls(self) -> Iterator[Flat]:
+        """Where every call communicates: repeat a micro-batch while any other rank has work."""
+        while self._ranks.others_have_work():
+            with self._state.preserved():
+                yield _tree.flatten(self.encoder.call_on_copy(self.batches[0].whole()))
 
-    def sample_untrimmed(self) -> None:
-        """Call the model on up to two short rows at their original width, for `unpacking`."""
-        batch = self.batches[-1]
-        whole = _tree.unflatten(self.unpacking.untrimmed(batch.leaves()), batch.structure)
-        rows = per_sample.count(whole)
-        (few,) = per_sample.cut(whole, rows, [min(2, rows)], list(range(min(2, rows))))
-        norms = [m for m in self.reach.modules if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        with torch.no_grad():
-            self.unpacking.sample = _tree.flatten(self._call_aside(few, norms))[0]
+    def wait_for_other_ranks(self) -> None:
+        """Keep the others company in their remaining calls without a backward pass."""
+        for outputs in self.filler_calls():
+            del outputs
 
-    def _call_aside(self, batch: Any, in_eval_mode: list[Any]) -> Any:
-        """A call that is no part of either pass, and leaves the buffers as they are."""
-        leaves, structure = _tree.flatten(batch)
-        modes, buffers = [module.training for module in in_eval_mode], Buffers(self.reach.modules)
-        try:
-            for module in in_eval_mode:
-                module.training = False
-            inputs = transfer.load(leaves, self.device, protect=True)
-            return self.forward(self.model, _tree.unflatten(inputs, structure))
-        finally:
-            buffers.restore()
-            for module, mode in zip(in_eval_mode, modes, strict=True):
-                module.training = mode
+    def track(self, items: Iterable[T], label: str, like: Any, unit: str = "micro-batch") -> Any:
+        """The progress bar, if wanted: over `items`, and as long as `like` if that is known."""
+        if not self._progress:
+            return items
+        from tqdm.auto import tqdm
 
-    def join(self) -> Any:
-        joined = self.latents.join([batch.rows for batch in self.batches], self.unpacking.arrange)
-        for column in self.latents.columns.values():
-            refuse_samples_second(column, [batch.shapes for batch in self.batches])
-        return joined
-
-    def _materialize(self) -> None:
-        """Initialise lazy modules beforehand: that draws random numbers which no replay would."""
-        modules = self.reach.modules
-        if not any(
-            isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules
-        ):
-            return
-        rest = iter(self.source)
-        for first in rest:
-            self.source = chain([first], rest)
-            self._call_aside(first, modules)
-            return
-
-
-def resolve_device(model: nn.Module, device: Any) -> torch.device | None:
-    if device is not None:
-        try:
-            return torch.empty(0, device=device).device  # With its index filled in.
-        except (RuntimeError, TypeError, AssertionError) as error:
-            raise UsageError(
-                f"device={device!r} cannot be used: {error}. Leave it out to use the model's."
-            ) from error
-    tensors = chain(model.parameters(), model.buffers())
-    return next((tensor.device for tensor in tensors if not tensor.is_meta), None)
+        return tqdm(items, label, total=length_hint(like) or None, leave=False, unit=unit)

@@ -1,4 +1,4 @@
-"""Nested batches and outputs, taken apart into leaves and put together again."""
+"""Nested batches and outputs, taken apart into their items and put together again."""
 
 import dataclasses
 from collections import defaultdict
@@ -18,7 +18,14 @@ class Node(NamedTuple):
     children: tuple["Node | None", ...]
 
 
-def items(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
+class Flat(NamedTuple):
+    """A nested value, taken apart: the items at its leaves, and the containers around them."""
+
+    items: list[Any]
+    structure: Node | None
+
+
+def contents_of(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     """The keys and values of a container, or None for a leaf."""
     if isinstance(value, (Tensor, str, int, float, PackedSequence)) or value is None:
         return None
@@ -43,7 +50,7 @@ def _attributes(value: Any) -> dict[str, Any] | None:
 
 
 def build(kind: Any, keys: Sequence[Any], values: list[Any]) -> Any:
-    """The inverse of `items`."""
+    """The inverse of `contents_of`."""
     if issubclass(kind, (tuple, list)):
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
     contents = dict(zip(keys, values, strict=True))
@@ -63,33 +70,35 @@ def build(kind: Any, keys: Sequence[Any], values: list[Any]) -> Any:
     return instance
 
 
-def flatten(value: Any) -> tuple[list[Any], Node | None]:
-    leaves: list[Any] = []
-    return leaves, _collect(value, leaves)
+def flatten(value: Any) -> Flat:
+    if type(value) is Tensor:
+        return Flat([value], None)
+    items: list[Any] = []
+    return Flat(items, _collect(value, items))
 
 
-def _collect(value: Any, leaves: list[Any]) -> Node | None:
-    contents = items(value)
+def _collect(value: Any, items: list[Any]) -> Node | None:
+    contents = contents_of(value)
     if contents is None:
-        leaves.append(value)
+        items.append(value)
         return None
     keys, values = contents
-    return Node(type(value), keys, tuple([_collect(child, leaves) for child in values]))
+    return Node(type(value), keys, tuple([_collect(child, items) for child in values]))
 
 
-def unflatten(leaves: Sequence[Any], node: Node | None) -> Any:
-    return leaves[0] if node is None else _fill(iter(leaves), node)
+def unflatten(items: Sequence[Any], node: Node | None) -> Any:
+    return items[0] if node is None else _fill(iter(items), node)
 
 
-def _fill(leaves: Iterator[Any], node: Node | None) -> Any:
+def _fill(items: Iterator[Any], node: Node | None) -> Any:
     if node is None:
-        return next(leaves)
-    return build(node.kind, node.keys, [_fill(leaves, child) for child in node.children])
+        return next(items)
+    return build(node.kind, node.keys, [_fill(items, child) for child in node.children])
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    leaves, node = flatten(value)
-    return unflatten([function(x) if isinstance(x, Tensor) else x for x in leaves], node)
+    items, node = flatten(value)
+    return unflatten([function(x) if isinstance(x, Tensor) else x for x in items], node)
 
 
 def child_path(path: str, kind: type, key: Any) -> str:

@@ -1,82 +1,132 @@
 """Exact BatchNorm: the statistics, and the gradient, of the whole batch.
 
 A BatchNorm call is a small loss of its own: its mean and variance need every micro-batch before any
-can go on, and its backward pass needs two sums over all of them. `site` has that arithmetic. There
-are two ways to bring all micro-batches to a call together:
+can go on, and its backward pass needs two sums over all of them. `site` has that arithmetic. Two
+schedules, the routes, bring all micro-batches to a call together:
 
 - `segments` records the forward (`tape`), cuts it before each call (`plan`) and runs one segment at
   a time, with what crosses a cut in the stash. It costs little more than two passes.
 - `sweeps` runs the model from the start for each call. It is slow, and takes any model.
 """
 
-from collections.abc import Callable
-from weakref import WeakSet
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import nn
 
-from gradcache._batchnorm.intercept import eagerly
+from gradcache._backward import Backward
+from gradcache._batchnorm.intercept import Sites
 from gradcache._batchnorm.refusals import refuse_out_of_reach
 from gradcache._batchnorm.segments import Segments
 from gradcache._batchnorm.sweeps import Sweeps
 from gradcache._batchnorm.tape import Untraceable
-from gradcache._errors import warn
-from gradcache._model.batch_statistics import may_use_batch_statistics
-from gradcache._run import Run
-from gradcache._tower import Tower
+from gradcache._cache.replay_check import ReplayCheck
+from gradcache._engine import Schedule, TwoPass
+from gradcache._errors import warn_once
+from gradcache._memory.stash import Stash
+from gradcache._model.graphs import Survey
+from gradcache._options import Route
+from gradcache._ranks.ranks import Ranks
+from gradcache._state.snapshot import Snapshot
+from gradcache._state.weights import WeightWatch
+from gradcache._torch.modules import batch_counters
 
-Replay = Callable[[], None]
 
-_warned: WeakSet[nn.Module] = WeakSet()
+class ExactBatchNorm:
+    """The schedule of a tower that may use batch statistics. It takes the first route that works.
 
+    It hands over to `plain` if there turn out to be no statistics to pool. The stash's room is
+    shared among the `towers_left`, which include this one.
+    """
 
-def encode(run: Run, tower: Tower) -> Replay | None:
-    """Fill the tower's cache and return its replay; None if it has no statistics to pool."""
-    if run.options.batch_norm != "exact" or not may_use_batch_statistics(tower.reach):
-        return None
-    if len(list(tower.read(run.stash))) == 1 and run.ranks.group is None:
-        return None  # Its statistics are the batch's.
-    refuse_out_of_reach(tower)
+    def __init__(
+        self,
+        plain: TwoPass,
+        stash: Stash,
+        ranks: Ranks,
+        survey: Survey,
+        weights: WeightWatch,
+        check: ReplayCheck,
+        route: Route,
+        towers_left: int,
+    ) -> None:
+        self._tower, self._cache, self._kept = plain.tower, plain.cache, plain.kept
+        self._stash, self._ranks, self._survey, self._weights = stash, ranks, survey, weights
+        self._check, self._route, self._towers_left = check, route, towers_left
+        self._plain = plain
+        self._chosen: Schedule = plain
 
-    run.budget.make_room()
-    random = run.state.random.capture()
+    def encode(self, start: Snapshot) -> None:
+        tower = self._tower
+        if len(list(tower.reader.read())) > 1 or self._ranks.communicator:
+            refuse_out_of_reach(tower.modules)
+            self._kept.make_room()
+            training = torch.set_grad_enabled
+            with self._eagerly(), torch.inference_mode(False), training(tower.is_training):
+                self._chosen = self._encode_by_a_route(start)
+        if self._chosen is self._plain:
+            self._plain.encode(start)
 
-    def start_over() -> None:
-        run.state.random.restore(random)
-        tower.start_over()
-        run.budget.clear()
+    def _encode_by_a_route(self, start: Snapshot) -> Schedule:
+        tower, cache, kept, route = self._tower, self._cache, self._kept, self._route
+        random, reason = tower.random.capture(), None  # The loader has made its draws by now.
 
-    method: Segments | Sweeps
-    with eagerly(tower), torch.inference_mode(False), torch.set_grad_enabled(run.training):
+        def start_over() -> Sites:
+            start.buffers.restore()
+            tower.random.restore(random)
+            cache.clear()
+            return Sites(tower.encoder.inventory, self._ranks.communicator)
+
+        sites = Sites(tower.encoder.inventory, self._ranks.communicator)
+        schedule: Schedule
         try:
-            with run.ranks.together():  # If one rank cannot trace, all sweep.
-                method = Segments(run, tower)
-                if method.sites:
-                    method.encode()
-                run.ranks.meet("the end of the segments")
-        except Untraceable as reason:
-            start_over()
-            method = Sweeps(run, tower)
-            if method.sites:
-                _warn_once(tower.model, str(reason), len(method.sites))
-                method.encode()
-    if not method.sites:
+            if route.name != "sweeps":
+                with self._ranks.all_or_none(
+                    "the segments"
+                ):  # If one rank cannot trace, all sweep.
+                    limits = self._towers_left, route.stride
+                    schedule = Segments(tower, cache, sites, kept, self._stash, *limits)
+                    schedule.encode(start)
+        except Untraceable as error:
+            if route.name == "segments":
+                raise
+            sites, reason = start_over(), str(error)
+            kept.clear()
+        if reason or route.name == "sweeps":
+            findings = self._survey, self._weights, self._check
+            schedule = Sweeps(tower, cache, sites, *findings, lambda: self._warn(reason, sites))
+            schedule.encode(start)
+        if sites:
+            return schedule
         start_over()
-        return None
+        return self._plain
 
-    def replay() -> None:
-        with eagerly(tower):
-            method.replay()
+    def backward_kept(self, backward: Backward) -> None:
+        self._chosen.backward_kept(backward)
 
-    return replay
+    def replay(self, backward: Backward, is_last: bool) -> None:
+        with nullcontext() if self._chosen is self._plain else self._eagerly():
+            if self._chosen is self._plain or self._cache.has_gradient:
+                self._chosen.replay(backward, is_last)
 
+    @contextmanager
+    def _eagerly(self) -> Iterator[None]:
+        """Compiled code would hide the calls. Counters of batches move once, like statistics."""
+        may_be_compiled = "torch._dynamo" in sys.modules
+        with (
+            self._tower.advancing_once(batch_counters(self._tower.modules)),
+            torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
+        ):
+            yield
 
-def _warn_once(model: nn.Module, reason: str, calls: int) -> None:
-    if model not in _warned:
-        _warned.add(model)
-        warn(
-            f"Exact BatchNorm cannot trace this {type(model).__name__}, because {reason}. The "
-            f"gradient is still exact, but the model runs from its start twice for each of its "
-            f"{calls} BatchNorm calls, so a step takes about {(2 * calls + 6) / 4:.0f} times as "
-            'long. Remove the cause, or accept batch_norm="micro".',
-        )
+    def _warn(self, reason: str | None, sites: Sites) -> None:
+        if reason:
+            model, calls = self._tower.encoder.model, len(sites)
+            warn_once(
+                (model, "sweeps"),
+                f"Exact BatchNorm cannot trace this {type(model).__name__}, because {reason}. The "
+                f"gradient is still exact, but the model runs from its start twice for each of its "
+                f"{calls} BatchNorm calls, so a step takes about {(2 * calls + 6) / 4:.0f} times "
+                'as long. Remove the cause, or accept batch_norm="micro".',
+            )

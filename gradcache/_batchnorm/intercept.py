@@ -2,9 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from sys import modules as loaded_modules
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 from gradcache._batchnorm.refusals import MICRO
 from gradcache._batchnorm.site import Call, Site
 from gradcache._errors import InexactError
-from gradcache._model.batch_statistics import without_sync_batch_norm
-from gradcache._process_group import Group
-from gradcache._state.buffers import batch_counters
-from gradcache._tower import MicroBatch, Tower
+from gradcache._inputs.reader import MicroBatch
+from gradcache._model.inventory import Inventory
+from gradcache._ranks.communicator import Communicator
+from gradcache._torch.modules import BatchNorm, buffers_of
+from gradcache._torch.tensors import base
 
 _KERNELS = re.compile("_?(native|cudnn|miopen)_batch_norm")
 
@@ -25,38 +24,19 @@ Handler = Callable[[Site, Call], Tensor]
 Layer = tuple[int | None, int]  # Which buffer or weight it uses, if any, and its channels.
 
 
-@contextmanager
-def eagerly(tower: Tower) -> Iterator[None]:
-    """Compiled code would hide the calls. Counters of batches move once, like the statistics."""
-    with ExitStack() as stack:
-        stack.enter_context(tower.advancing_once(batch_counters(tower.reach.modules)))
-        if "torch._dynamo" in loaded_modules:  # Otherwise nothing is compiled.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # It would exchange each micro-batch's statistics. The sites exchange the batch's.
-        stack.enter_context(without_sync_batch_norm(tower.reach.modules))
-        yield
-
-
 class Sites(dict[tuple[Layer, int], Site]):
     """A tower's calls, by layer and by how often that layer was called before."""
 
-    def __init__(self, tower: Tower, group: Group | None) -> None:
+    def __init__(self, inventory: Inventory, group: Communicator | None) -> None:
         super().__init__()
         self._group = group
-        buffers = (b for module in tower.reach.modules for b in module._buffers.values())
-        self._owned = {id(tensor): n for n, tensor in enumerate((*buffers, *tower.reach.leaves))}
-        self._bare_widths = {  # Of the layers that have no tensor to know them by.
-            module.num_features
-            for module in tower.reach.modules
-            if isinstance(module, nn.modules.batchnorm._BatchNorm)
-            and module.weight is None
-            and module.running_mean is None
-        }
+        tensors = *buffers_of(inventory.modules), *inventory.weights
+        self._owned = {id(tensor): number for number, tensor in enumerate(tensors)}
+        norms = [module for module in inventory.modules if isinstance(module, BatchNorm)]
+        # The widths of the layers that have no tensor to know them by, and of foreign subclasses.
+        self._bare_widths = {m.num_features for m in norms if m.weight is m.running_mean is None}
         self._subclass_widths = {
-            module.num_features
-            for module in tower.reach.modules
-            if isinstance(module, nn.modules.batchnorm._BatchNorm)
-            and not type(module).forward.__module__.startswith("torch.")
+            m.num_features for m in norms if not type(m).forward.__module__.startswith("torch.")
         }
         self._is_local: dict[int, bool] = {}
 
@@ -67,10 +47,9 @@ class Sites(dict[tuple[Layer, int], Site]):
 
     def layer(self, call: Call) -> Layer:
         tensors = (t for t in (call.running_mean, call.weight) if t is not None)
-        bases = (id(tensor if tensor._base is None else tensor._base) for tensor in tensors)
-        return next(
-            (self._owned[base] for base in bases if base in self._owned), None
-        ), call.input.shape[1]
+        bases = (id(base(tensor)) for tensor in tensors)
+        number = next((self._owned[key] for key in bases if key in self._owned), None)
+        return number, call.input.shape[1]
 
     def refuse_splitting(self, call: Call) -> None:
         """For a call that belongs to no layer: ghost batch norm folds rows into the channels."""
@@ -87,13 +66,13 @@ class Sites(dict[tuple[Layer, int], Site]):
         Instance norm, AdaIN and weight standardisation are often written as BatchNorm of one row.
         """
         if ordinal not in self._is_local:
-            if len(x) != 1 or isinstance(x._base, nn.Parameter):
+            if len(x) != 1 or (base(x) is not x and isinstance(base(x), nn.Parameter)):
                 self._is_local[ordinal] = len(x) == 1
             elif x.shape[1] in self._bare_widths:
                 self._is_local[ordinal] = False
             elif rows is not None and rows > 1:
                 self._is_local[ordinal] = x.shape[1] % rows == 0
-            elif x._base is None or x._base.shape == x.shape:
+            elif base(x).shape == x.shape:
                 self._is_local[ordinal] = False
             else:
                 raise InexactError(
@@ -125,7 +104,7 @@ class Intercept(TorchFunctionMode):
         site = None if call is None else self.find(call)
         if call is None or site is None:
             return self.other(func, args, kwargs)
-        site.needs_gradient |= call.input.requires_grad
+        site.note_input(call.input)
         return self._handler(site, call)
 
     def other(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -147,14 +126,18 @@ class InterceptRecomputation(Intercept):
 
     def __init__(self, sites: Sites, batch: MicroBatch, handler: Handler) -> None:
         super().__init__(sites, batch, handler)
-        self.in_backward = False
+        self._in_backward = False
         self._made: dict[Layer, list[tuple[Tensor, Site | None]]] = defaultdict(list)
+
+    def for_backward(self) -> "InterceptRecomputation":
+        self._in_backward = True
+        return self
 
     def find(self, call: Call) -> Site | None:
         made = self._made[self._sites.layer(call)]
         values = call.input.detach().flatten().float()
         fingerprint = (values * torch.arange(len(values), device=values.device).float().cos()).sum()
-        if not self.in_backward:
+        if not self._in_backward:
             made.append((fingerprint, super().find(call)))
             return made[-1][1]
         distances = [float((other - fingerprint).abs()) for other, _ in made]

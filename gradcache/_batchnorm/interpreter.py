@@ -9,21 +9,21 @@ from torch import Tensor
 from gradcache._batchnorm.plan import Segment
 from gradcache._batchnorm.tape import (
     FreshGenerator,
+    Symbol,
     Untraceable,
-    Value,
     substitute,
     tensors_in,
 )
-from gradcache._state.autocast import autocast_dtype
+from gradcache._precision import autocast_dtype
 
-Tensors = dict[Value, Tensor]
+Tensors = dict[Symbol, Tensor]
 
 
 def run_segment(segment: Segment, tensors: Tensors, grad: bool, device_type: str) -> Tensors:
     """`tensors` holds what the segment reads. It is consumed, and ends up with what it exports."""
 
     def resolve(item: Any) -> Any:
-        if type(item) is Value:
+        if type(item) is Symbol:
             return tensors[item]
         if type(item) is FreshGenerator:
             return torch.Generator(item.device).set_state(item.state)

@@ -5,26 +5,34 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gradcache._batchnorm.site import Site
-from gradcache._batchnorm.tape import Memory, Op, Tape, Untraceable, Value
+from gradcache._batchnorm.tape import Memory, Op, Symbol, Tape, Untraceable
 
 
 @dataclass
 class Segment:
+    """The calls from one BatchNorm call up to the next."""
+
     ops: list[Op]
-    reads: list[Value] = field(default_factory=list)  # From earlier segments.
-    exports: list[Value] = field(default_factory=list)  # For later ones.
-    overwrites: set[Value] = field(default_factory=set)  # Reads or inputs that need a copy.
-    feeds: list[tuple[Site, Value]] = field(default_factory=list)  # Exports that enter a BatchNorm.
-    frees: dict[Op, list[Value]] = field(default_factory=dict)  # After the op that last reads them.
+    reads: list[Symbol] = field(default_factory=list)  # From earlier segments.
+    exports: list[Symbol] = field(default_factory=list)  # For later ones.
+    overwrites: set[Symbol] = field(default_factory=set)  # Reads or inputs that need a copy.
+    feeds: list[tuple[Site, Symbol]] = field(
+        default_factory=list
+    )  # Exports that enter a BatchNorm.
+    frees: dict[Op, list[Symbol]] = field(
+        default_factory=dict
+    )  # After the op that last reads them.
     is_trainable: bool = False
 
 
 class Plan:
+    """A tape's segments, and which of them read each tensor that crosses a cut."""
+
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.segments = [Segment(ops) for ops in tape.segments]
-        outputs = [value for value in tape.outputs if isinstance(value, Value)]
-        self.readers: dict[Value, list[int]] = defaultdict(list)  # The later segments, in order.
+        outputs = [value for value in tape.outputs if isinstance(value, Symbol)]
+        self.readers: dict[Symbol, list[int]] = defaultdict(list)  # The later segments, in order.
         for index, segment in enumerate(self.segments):
             final = outputs if segment is self.segments[-1] else []
             read = dict.fromkeys([*(value for op in segment.ops for value in op.reads), *final])
@@ -60,7 +68,7 @@ class Plan:
                 raise Untraceable("it writes to a tensor of which a view crosses a BatchNorm call")
             segment.overwrites.update(live)
 
-    def loads(self, index: int, stride: int) -> list[Value]:
+    def loads(self, index: int, stride: int) -> list[Symbol]:
         """What replaying a segment takes from the stash, if every `stride`-th cut is kept."""
         start = index - index % stride
         chain = self.segments[start : index + 1]
@@ -68,7 +76,7 @@ class Plan:
             dict.fromkeys(v for segment in chain for v in segment.reads if v.segment < start)
         )
 
-    def kept(self, stride: int) -> dict[Value, int]:
+    def kept(self, stride: int) -> dict[Symbol, int]:
         """The values that the backward pass loads, each with the last segment to do so."""
         trainable = [index for index, segment in enumerate(self.segments) if segment.is_trainable]
         return {
@@ -100,7 +108,7 @@ def choose_stride(plans: Iterable[tuple[Plan, int]], room: int) -> tuple[int, in
     return stride, needs[stride]
 
 
-def _last_uses(ops: list[Op], ends: set[Value]) -> dict[Op, list[Value]]:
+def _last_uses(ops: list[Op], ends: set[Symbol]) -> dict[Op, list[Symbol]]:
     last = {
         value: op
         for op in ops

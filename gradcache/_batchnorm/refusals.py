@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.jit import ScriptModule
 
 from gradcache._errors import InexactError
 from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
-from gradcache._model.reach import Reach
-from gradcache._tower import Tower
+from gradcache._model.inventory import Inventory
+from gradcache._torch.autograd import in_forward_mode, in_functional_transform
 
 MICRO = 'Or accept the statistics of each micro-batch with batch_norm="micro".'
 
@@ -26,7 +24,7 @@ def refusing_derivatives(normalize: Callable[[], Tensor]) -> Tensor:
             f"BatchNorm in eval mode for that call, or take the derivative before the step. {MICRO}"
         )
 
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if in_functional_transform() or in_forward_mode():
         refuse()
     result = normalize()
     if result.grad_fn is not None:
@@ -34,15 +32,15 @@ def refusing_derivatives(normalize: Callable[[], Tensor]) -> Tensor:
     return result
 
 
-def refuse_out_of_reach(tower: Tower) -> None:
+def refuse_out_of_reach(modules: list[nn.Module]) -> None:
     """Calls that do not pass through Python on this thread cannot be intercepted."""
-    for module in tower.reach.modules:
+    for module in modules:
         if isinstance(module, ScriptModule) and uses_batch_statistics(module):
             raise InexactError(
                 f"BatchNorm inside TorchScript cannot be made exact. Pass the eager model. {MICRO}"
             )
         is_spread = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
-        if is_spread and may_use_batch_statistics(Reach(module)):
+        if is_spread and may_use_batch_statistics(Inventory(module)):
             raise InexactError(
                 "BatchNorm inside nn.DataParallel on several GPUs cannot be made exact. Pass "
                 f"`model.module`, or use DistributedDataParallel. {MICRO}"

@@ -4,22 +4,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from gradcache._backward import Backward
 from gradcache._batchnorm.intercept import Intercept, Sites
 from gradcache._batchnorm.interpreter import Tensors, run_segment
 from gradcache._batchnorm.plan import Plan, choose_stride
 from gradcache._batchnorm.site import Call, Site
-from gradcache._batchnorm.tape import Untraceable, Value
+from gradcache._batchnorm.tape import Symbol, Untraceable
 from gradcache._batchnorm.tracing import trace
-from gradcache._device import transfer
-from gradcache._model import graphs
-from gradcache._run import Run
-from gradcache._stash import Stored
-from gradcache._state.autocast import without_cast_cache
-from gradcache._state.generators import RandomState
-from gradcache._tower import MicroBatch, Tower
+from gradcache._cache.cache import Cache
+from gradcache._inputs import transfer
+from gradcache._inputs.reader import MicroBatch
+from gradcache._memory.kept_graphs import KeptGraphs
+from gradcache._memory.stash import Stash, Stored
+from gradcache._precision import without_cast_cache
+from gradcache._random import RandomState
+from gradcache._state.snapshot import Snapshot
+from gradcache._tower import Tower
+from gradcache._tree import Flat
 
 
 @dataclass(eq=False)
@@ -28,8 +31,8 @@ class Lane:
 
     batch: MicroBatch
     plan: Plan
-    values: dict[Value, Stored] = field(default_factory=dict)
-    grads: dict[Value, Stored] = field(default_factory=dict)
+    values: dict[Symbol, Stored] = field(default_factory=dict)
+    grads: dict[Symbol, Stored] = field(default_factory=dict)
     random: list[RandomState] = field(default_factory=list)  # Before each segment, if it draws.
 
 
@@ -39,13 +42,12 @@ class Parcel:
 
     lane: Lane
     has_inputs: bool
-    values: dict[Value, Stored]
-    grads: dict[Value, Stored]
-    protect: bool = False
+    values: dict[Symbol, Stored]
+    grads: dict[Symbol, Stored]
 
-    def leaves(self) -> list[Any]:
+    def load(self) -> list[Any]:
         stored = [item.load() for item in (*self.values.values(), *self.grads.values())]
-        return stored + (self.lane.batch.leaves() if self.has_inputs else [])
+        return stored + (self.lane.batch.load() if self.has_inputs else [])
 
     def unpack(self, leaves: list[Any]) -> tuple[Tensors, Tensors]:
         loaded = iter(leaves)
@@ -61,54 +63,66 @@ class Parcel:
 
 
 class Segments:
-    def __init__(self, run: Run, tower: Tower) -> None:
-        self.sites = Sites(tower, run.ranks.group)
-        self._run, self._tower = run, tower
-        self._device_type = (tower.device or torch.device("cpu")).type
-        self._groups = [(Plan(t), batches) for t, batches in trace(run, tower, self.sites).items()]
+    """The schedule that runs a recording of the model, one segment at a time.
+
+    It takes one part in `towers_left` of the stash's room, and keeps every `stride`-th cut there.
+    By default the stride is the smallest that fits.
+    """
+
+    def __init__(
+        self,
+        tower: Tower,
+        cache: Cache,
+        sites: Sites,
+        graphs: KeptGraphs,
+        stash: Stash,
+        towers_left: int,
+        stride: int | None,
+    ) -> None:
+        self._tower, self._cache, self._sites = tower, cache, sites
+        self._graphs, self._stash, self._towers_left = graphs, stash, towers_left
+        self._device_type, self._stride = tower.encoder.device_type, stride or 0
+
+    def encode(self, start: Snapshot) -> None:
+        tower = self._tower
+        tower.begin(start)
+        self._groups = [(Plan(tape), group) for tape, group in trace(tower, self._sites).items()]
+        if not self._sites:
+            return
         lanes = (Lane(batch, plan) for plan, batches in self._groups for batch in batches)
         self._lanes = sorted(lanes, key=lambda lane: lane.batch.index)
         self._order = self._groups[0][0].tape.sites
-        self._stride = 1
-        self._kept: dict[Plan, dict[Value, int]] = {plan: {} for plan, _ in self._groups}
-
-    def encode(self) -> None:
-        run, tower = self._run, self._tower
-        if run.training:
-            towers_left = len(run.towers) - run.towers.index(tower)
+        if tower.is_training and not self._stride:
             counts = ((plan, len(batches)) for plan, batches in self._groups)
-            self._stride, need = choose_stride(counts, run.stash.room() // towers_left)
-            self._kept = {plan: plan.kept(self._stride) for plan in self._kept}
-            run.stash.expected += need
-        clock = graphs.clock()
-        for batch in tower.batches:
-            batch.clock = clock
+            self._stride, need = choose_stride(counts, self._stash.room() // self._towers_left)
+            self._stash.expect(need)
+        self._kept = {p: p.kept(self._stride) if tower.is_training else {} for p, _ in self._groups}
         indices = range(len(self._order) + 1)
         with without_cast_cache():
-            for index in run.track(indices, "encode", indices, "segment"):
+            for index in tower.track(indices, "encode", indices, "segment"):
                 parcels = (self._parcel(lane, index, 1, backward=False) for lane in self._lanes)
                 for lane, tensors, _ in self._feed(parcels):
                     self._forward(lane, index, tensors)
                 if index < len(self._order):
                     self._order[index].pool()
-                    if run.training and self._order[index].needs_gradient:
+                    if tower.is_training and self._order[index].needs_gradient:
                         self._order[index].start_sums()
         self._call_the_model_itself()
 
     def _forward(self, lane: Lane, index: int, tensors: Tensors) -> None:
         plan, segment = lane.plan, lane.plan.segments[index]
         if plan.tape.is_random:
-            lane.random.append(self._run.state.random.checkpoint())
-        budget, is_last = self._run.budget, segment is plan.segments[-1]
-        keep = budget.limit is not None and segment.is_trainable
+            lane.random.append(self._tower.random.checkpoint(quick=True))
+        budget, is_last = self._graphs, segment is plan.segments[-1]
+        keep = budget.has_limit and segment.is_trainable
         if keep:
             budget.make_room((plan, index))
         # The outputs' graph tells the cache which of them are trainable.
-        grad = keep or (is_last and self._run.training)
+        grad = keep or (is_last and self._tower.is_training)
         leaves = _make_leaves(tensors, segment.reads) if grad else {}
         run_segment(segment, tensors, grad, self._device_type)
         if is_last:
-            self._tower.latents.add(_outputs(plan, tensors), plan.tape.structure)
+            self._cache.add(_outputs(plan, tensors))
         if keep:
             budget.keep(
                 (lane, index), (leaves, dict(tensors)), list(tensors.values()), (plan, index)
@@ -119,12 +133,12 @@ class Segments:
         for site, value in segment.feeds:
             site.add(tensors[value])
         for value in segment.exports:
-            lane.values[value] = self._run.stash.put(tensors[value].detach())
+            lane.values[value] = self._stash.put(tensors[value].detach())
         tensors.clear()
 
     def _call_the_model_itself(self) -> None:
         """One real forward with the batch's statistics moves the buffers, and checks the tape."""
-        random, tower = self._run.state.random, self._tower
+        random, tower = self._tower.random, self._tower
         # Not the micro-batch that was recorded, if there is another.
         lane = self._lanes[max(self._groups, key=lambda group: len(group[1]))[1][-1].index]
         states, expected = iter(lane.random), iter(self._order)
@@ -138,34 +152,33 @@ class Segments:
             site.update_running_statistics(call)
             return site.normalize(call.input, call.weight, call.bias, call.eps)
 
-        self._run.budget.make_room(self._tower)
-        after = random.capture()
-        lane.batch.protect = True
-        ((batch, inputs),) = tower.feed([lane.batch])
+        self._graphs.make_room(tower)
+        after, batch, inputs = random.capture(), lane.batch, tower.load_copy(lane.batch)
         if lane.random:
             random.rewind(next(states))
-        outputs, structure = tower.call(batch, inputs, Intercept(self.sites, batch, handler))
+        outputs = tower.first_call(batch, inputs, Intercept(self._sites, batch, handler))
         random.restore(after)
-        if next(expected, None) or not self._run.check.agrees(
-            tower.latents, batch.index, outputs, structure
-        ):
+        if next(expected, None) or not self._cache.agrees(batch.index, outputs):
             raise disagrees
 
-    def replay(self) -> None:
+    def backward_kept(self, backward: Backward) -> None:
+        """A kept segment must wait for the sums of the one after it, so `replay` takes it."""
+
+    def replay(self, backward: Backward, is_last: bool) -> None:
         indices = range(len(self._order), -1, -1)
         with without_cast_cache():
-            for index in self._run.track(indices, "replay", indices, "segment"):
+            for index in self._tower.track(indices, "replay", indices, "segment"):
                 lanes = (lane for lane in self._lanes if lane.plan.segments[index].is_trainable)
                 parcels = (self._parcel(lane, index, self._stride, backward=True) for lane in lanes)
                 for lane, tensors, grads in self._feed(parcels):
-                    self._backward(lane, index, *self._graph(lane, index, tensors), grads)
+                    self._backward(backward, lane, index, *self._graph(lane, index, tensors), grads)
                 if index and self._order[index - 1].needs_gradient:
                     self._order[index - 1].finish_sums()
 
     def _graph(self, lane: Lane, index: int, tensors: Tensors) -> tuple[Tensors, Tensors]:
         """A segment's leaves and its results: kept from the first pass, or made again."""
-        if (lane, index) in self._run.budget:
-            return self._run.budget.pop((lane, index))
+        if (lane, index) in self._graphs:
+            return self._graphs.pop((lane, index))
         self._recompute(lane, index, tensors)
         segment = lane.plan.segments[index]
         leaves = _make_leaves(tensors, segment.reads)
@@ -185,14 +198,19 @@ class Segments:
                     del tensors[value]
 
     def _backward(
-        self, lane: Lane, index: int, leaves: Tensors, tensors: Tensors, grads: Tensors
+        self,
+        backward: Backward,
+        lane: Lane,
+        index: int,
+        leaves: Tensors,
+        tensors: Tensors,
+        grads: Tensors,
     ) -> None:
-        run, latents, plan = self._run, self._tower.latents, lane.plan
-        segment = plan.segments[index]
+        plan, segment = lane.plan, lane.plan.segments[index]
         if segment is plan.segments[-1]:
             outputs = _outputs(plan, tensors)
-            run.check.compare(latents, lane.batch.index, outputs, plan.tape.structure)
-            roots, root_grads = latents.shares(lane.batch.index, outputs)
+            self._cache.compare(lane.batch.index, outputs)
+            roots, root_grads = self._cache.share(lane.batch.index, outputs)
         else:
             for site, value in segment.feeds:
                 if site.has_correction and value.requires_grad:
@@ -201,16 +219,16 @@ class Segments:
             ends = [v for v in segment.exports if v in grads and tensors[v].requires_grad]
             roots, root_grads = [tensors[v] for v in ends], [grads.pop(v) for v in ends]
         tensors.clear()
-        run.state.backward(roots, root_grads)
+        backward.through_model(roots, root_grads)
         for value, leaf in leaves.items():
             if leaf.grad is not None:  # Later segments that read it have left their part.
                 grads[value] = leaf.grad + grads[value] if value in grads else leaf.grad
             if value in grads:
-                lane.grads[value] = run.stash.put(grads.pop(value))
+                lane.grads[value] = self._stash.put(grads.pop(value))
 
     def _rewind(self, lane: Lane, index: int) -> None:
         if lane.random:
-            self._run.state.random.rewind(lane.random[index])
+            self._tower.random.rewind(lane.random[index])
 
     def _parcel(self, lane: Lane, index: int, stride: int, backward: bool) -> Parcel:
         """In the backward pass, whatever is read for the last time leaves the lane."""
@@ -223,19 +241,19 @@ class Segments:
             for value in values:
                 if kept[value] == index:
                     del lane.values[value]
-            if (lane, index) in self._run.budget:
+            if (lane, index) in self._graphs:
                 return Parcel(lane, False, {}, grads)
         for stored in (*values.values(), *grads.values()):
             stored.prefetch()
         return Parcel(lane, index < stride, values, grads)
 
     def _feed(self, parcels: Iterator[Parcel]) -> Iterator[tuple[Lane, Tensors, Tensors]]:
-        for parcel, leaves in transfer.feed(_one_ahead(parcels), self._tower.device):
+        for parcel, leaves in transfer.feed(_one_ahead(parcels), self._tower.encoder.device):
             yield parcel.lane, *parcel.unpack(leaves)
 
 
 def _one_ahead(parcels: Iterator[Parcel]) -> Iterator[Parcel]:
-    """Making a parcel starts reading its files."""
+    """Make each parcel one step early, since making it starts the reading of its files."""
     current = next(parcels, None)
     while current is not None:
         upcoming = next(parcels, None)
@@ -243,11 +261,12 @@ def _one_ahead(parcels: Iterator[Parcel]) -> Iterator[Parcel]:
         current = upcoming
 
 
-def _make_leaves(tensors: Tensors, values: list[Value]) -> Tensors:
+def _make_leaves(tensors: Tensors, values: list[Symbol]) -> Tensors:
     leaves = {v: tensors[v].detach().requires_grad_() for v in values if v.requires_grad}
     tensors.update(leaves)
     return leaves
 
 
-def _outputs(plan: Plan, tensors: Tensors) -> list[Any]:
-    return [tensors[item] if isinstance(item, Value) else item for item in plan.tape.outputs]
+def _outputs(plan: Plan, tensors: Tensors) -> Flat:
+    items = [tensors[item] if isinstance(item, Symbol) else item for item in plan.tape.outputs]
+    return Flat(items, plan.tape.structure)

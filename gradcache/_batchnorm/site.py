@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gradcache._process_group import Group
+from gradcache._ranks.communicator import Communicator
 
 
 class Call(NamedTuple):
@@ -60,6 +60,8 @@ _TORCH_ORDER = (
 
 
 class Moments(NamedTuple):
+    """The statistics of some rows, for each channel."""
+
     size: int  # Values for each channel.
     mean: Tensor
     variance: Tensor  # Biased.
@@ -91,16 +93,21 @@ class Moments(NamedTuple):
 
 
 class Site:
-    def __init__(self, name: str = "", group: Group | None = None) -> None:
+    """Pools one call's statistics in the forward pass, and its two sums in the backward pass."""
+
+    def __init__(self, name: str = "", group: Communicator | None = None) -> None:
         self.name = name  # The same on every rank.
         self._group = group
         self.moments: Moments | None = None  # The batch's, once pooled.
         self.own: Moments | None = None  # This process's share of them.
-        self.needs_gradient = False  # Whether its input does.
+        self.needs_gradient = False  # Whether its input has needed one in any micro-batch.
         self._parts: list[Moments] = []
         self._eps = 0.0
         self._probes: tuple[Tensor, Tensor] | None = None
         self._correction: tuple[Tensor, Tensor] | None = None
+
+    def note_input(self, x: Tensor) -> None:
+        self.needs_gradient |= x.requires_grad
 
     def add(self, x: Tensor) -> None:
         self._parts.append(Moments.of(x))

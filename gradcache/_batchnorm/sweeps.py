@@ -5,24 +5,31 @@ Backward, each sweep takes every micro-batch back to one call, the last first, f
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from gradcache._backward import Backward
 from gradcache._batchnorm.intercept import Intercept, InterceptRecomputation, Sites
 from gradcache._batchnorm.refusals import MICRO, refusing_derivatives
 from gradcache._batchnorm.site import Call, Moments, Site
-from gradcache._cache.checks import CAUSES, fetch
+from gradcache._cache.cache import Cache
+from gradcache._cache.replay_check import CAUSES, ReplayCheck
+from gradcache._checks.moving_weights import refuse_moving_weights
 from gradcache._errors import InexactError
-from gradcache._model import graphs
-from gradcache._refusals.moving_weights import refuse_moving_weights
-from gradcache._run import Run
-from gradcache._state.buffers import Values, batch_counters
-from gradcache._tower import MicroBatch, Tower
+from gradcache._inputs.reader import MicroBatch
+from gradcache._model.graphs import Survey
+from gradcache._state.buffers import TensorCopies
+from gradcache._state.snapshot import Snapshot
+from gradcache._state.weights import WeightWatch
+from gradcache._torch.modules import batch_counters
+from gradcache._torch.tensors import base, fetch
+from gradcache._tower import Loaded, Tower
 
 
 class _Stop(BaseException):
@@ -34,45 +41,35 @@ class _PooledTooEarly(BaseException):
 
 
 class Sweeps:
-    def __init__(self, run: Run, tower: Tower) -> None:
-        self.sites = Sites(tower, run.ranks.group)
-        self._run, self._tower = run, tower
+    """The schedule that runs the real model many times. It calls `announce` once it must."""
+
+    def __init__(
+        self,
+        tower: Tower,
+        cache: Cache,
+        sites: Sites,
+        survey: Survey,
+        weights: WeightWatch,
+        check: ReplayCheck,
+        announce: Callable[[], None],
+    ) -> None:
+        self._tower, self._cache, self._sites, self._survey = tower, cache, sites, survey
+        self._weights, self._check, self._announce = weights, check, announce
         self._pooled: list[Site] = []  # In the order of pooling.
         self._members: dict[Site, set[int]] = defaultdict(set)  # The micro-batches that reach it.
         self._after: dict[Site, set[Site]] = defaultdict(set)  # The calls seen to come before it.
         self._running: set[Tensor] = set()
-        self._is_reentrant = False
-        for batch, inputs in tower.feed(tower.batches):
-            self._rehearse(batch, inputs)
-        refuse_moving_weights(run.state.find_moved(), "exact BatchNorm")
-        self._random_after = run.state.random.capture()
 
-    def _rehearse(self, batch: MicroBatch, inputs: list[Any]) -> None:
-        """Learn the order of the calls, and where one pass has the generators before this one."""
-        path: list[Site] = []
-
-        def handler(site: Site, call: Call) -> Tensor:
-            self._after[site].update(path)
-            path.append(site)
-            self._running.update(t if t._base is None else t._base for t in call.running)
-            return refusing_derivatives(call.provisional)
-
-        self._run.state.record(batch, inputs)
-        outputs, _ = self._tower.call(batch, inputs, Intercept(self.sites, batch, handler))
-        if self._run.training and batch.index == 0:
-            self._run.survey(self._tower, batch, outputs)
-
-    def _sweep(self, label: str) -> Iterator[tuple[MicroBatch, list[Any]]]:
+    def encode(self, start: Snapshot) -> None:
         tower = self._tower
-        tower.buffers.restore()
-        # Each micro-batch moves the running statistics as the batch would, in case it reads them.
-        running = Values(self._running)
-        for batch, inputs in self._run.track(tower.feed(tower.batches), label, tower.batches):
-            self._run.state.random.rewind(batch.random)
-            yield batch, inputs
-            running.restore()
-
-    def encode(self) -> None:
+        tower.begin(start)
+        for batch, inputs in tower.load(tower.batches):
+            self._rehearse(batch, inputs)
+        refuse_moving_weights(self._weights.find_moved(), "exact BatchNorm")
+        if not self._sites:
+            return
+        self._announce()
+        after = tower.random.capture()
         while True:
             try:
                 if not self._pool_next():
@@ -81,10 +78,30 @@ class Sweeps:
                 while self._pooled:
                     self._pooled.pop().reset()
         self._cache_outputs()
-        self._run.state.random.restore(self._random_after)
+        tower.random.restore(after)  # Invariant 2.
+
+    def _rehearse(self, batch: MicroBatch, inputs: list[Any]) -> None:
+        """Learn the order of the calls, and where one pass has the generators before this one."""
+        path: list[Site] = []
+
+        def handler(site: Site, call: Call) -> Tensor:
+            self._after[site].update(path)
+            path.append(site)
+            self._running.update(map(base, call.running))
+            return refusing_derivatives(call.provisional)
+
+        self._tower.first_call(batch, inputs, Intercept(self._sites, batch, handler))
+
+    def _sweep(self, label: str) -> Iterator[Loaded]:
+        # Each micro-batch moves the running statistics as the batch would, in case it reads them.
+        running = None
+        for loaded in self._tower.repeat_pass(self._tower.batches, label):
+            running = running or TensorCopies(self._running)
+            yield loaded
+            running.restore()
 
     def _pool_next(self) -> bool:
-        for site in self.sites.values():
+        for site in self._sites.values():
             if site.moments is None:
                 site.reset()
                 self._members[site].clear()
@@ -117,15 +134,15 @@ class Sweeps:
             return _normalize(site, call)
 
         with suppress(_Stop):
-            self._tower.call(batch, inputs, Intercept(self.sites, batch, handler))
+            self._tower.repeat_call(batch, inputs, Intercept(self._sites, batch, handler))
             return None
         inputs.clear()
         return path[-1]
 
     def _cache_outputs(self) -> None:
         """The one sweep whose effects last: it moves the running statistics and other buffers."""
-        run, tower = self._run, self._tower
-        counters = batch_counters(tower.reach.modules)
+        tower = self._tower
+        counters = batch_counters(tower.modules)
         counts = [counter.clone() for counter in counters]  # The most that any micro-batch makes.
         updates: dict[Site, Call] = {}
 
@@ -137,13 +154,8 @@ class Sweeps:
             return _normalize(site, call)
 
         for batch, inputs in self._sweep("encode"):
-            batch.clock = graphs.clock()
-            outputs, structure = tower.call(batch, inputs, Intercept(self.sites, batch, handler))
-            tower.latents.add(outputs, structure)
-            if run.training and tower.is_novel(batch):
-                self._is_reentrant |= run.survey(tower, batch, outputs).has_reentrant_checkpoint
+            self._cache.add(tower.first_call(batch, inputs, Intercept(self._sites, batch, handler)))
             counts = list(map(torch.maximum, counts, counters))
-            del outputs
         for counter, count in zip(counters, counts, strict=True):
             counter.data.copy_(count)
         if len(updates) != len(self._pooled):
@@ -161,38 +173,37 @@ class Sweeps:
             drift = (mean - site.own.mean).norm() + (
                 variance.sqrt() - site.own.variance.sqrt()
             ).norm()
-            allowed = self._run.check.precision.tolerance(mean.dtype, mean.device)
+            allowed = self._check.precision.tolerance(mean.dtype, mean.device)
             faults.append(drift > size * allowed)
-        if self._run.options.check and any(fetch(faults)):
+        if self._check.is_enabled and any(fetch(faults)):
             raise _unsteady(None)
 
-    def replay(self) -> None:
+    def backward_kept(self, backward: Backward) -> None:
+        """The sweeps keep no graph."""
+
+    def replay(self, backward: Backward, is_last: bool) -> None:
+        is_reentrant = self._survey.has_reentrant_checkpoint
         for site in reversed(self._pooled):
-            if site.needs_gradient or self._is_reentrant:
-                probes = site.start_sums()
+            if site.needs_gradient or is_reentrant:
+                probes = list(site.start_sums())
                 # Reentrant checkpointing cannot stop at chosen leaves.
-                with self._discarding() if self._is_reentrant else nullcontext():
-                    self._backward_sweep(None if self._is_reentrant else probes)
+                self._backward_sweep(
+                    partial(backward.probe, leaves=None if is_reentrant else probes)
+                )
                 site.finish_sums()
-        self._backward_sweep(None)
+        self._backward_sweep(backward.through_model)
 
-    def _discarding(self) -> Any:
-        return self._run.state.discarding(self._tower.proxies.values())
-
-    def _backward_sweep(self, only: tuple[Tensor, Tensor] | None) -> None:
-        run, tower = self._run, self._tower
+    def _backward_sweep(self, backpropagate: Callable[[list[Any], list[Tensor]], None]) -> None:
         for batch, inputs in self._sweep("replay"):
-            intercept = InterceptRecomputation(self.sites, batch, _normalize)
-            with run.state.gradients.left_alone(check=batch is tower.batches[-1]):
-                outputs, structure = tower.call(batch, inputs, intercept)
-            run.check.compare(tower.latents, batch.index, outputs, structure)
-            roots, grads = tower.latents.shares(batch.index, outputs)
+            intercept = InterceptRecomputation(self._sites, batch, _normalize)
+            outputs = self._tower.repeat_call(batch, inputs, intercept)
+            self._cache.compare(batch.index, outputs)
+            # Even without a share of its own, a micro-batch has a gradient through the statistics.
+            roots, grads = self._cache.share(batch.index, outputs, fill=True)
             # From edges: torch would switch the interception off for a call that names tensors.
-            edges: list[Any] = [get_gradient_edge(root) for root in roots]
-            leaves = None if only is None else [get_gradient_edge(probe) for probe in only]
-            intercept.in_backward = True
-            with intercept:
-                run.state.backward(edges, grads, only=leaves)
+            edges = [get_gradient_edge(root) for root in roots]
+            with intercept.for_backward():
+                backpropagate(edges, grads)
             del outputs, roots, edges
 
 

@@ -16,11 +16,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradcache import _tree
 from gradcache._batchnorm.intercept import Intercept, Sites
 from gradcache._batchnorm.site import Call, Site
-from gradcache._model.graphs import storage_key
-from gradcache._process_group import Retry
-from gradcache._state.autocast import autocast_dtype
-from gradcache._state.generators import Randomness
-from gradcache._tower import MicroBatch
+from gradcache._inputs.reader import MicroBatch
+from gradcache._precision import autocast_dtype
+from gradcache._random import Randomness
+from gradcache._ranks.communicator import Retry
+from gradcache._torch.autograd import clock, in_functional_transform, made_at
+from gradcache._torch.tensors import storage_key, version
 
 # What a tensor tells without its values. Shapes are checked when the tape runs.
 _METADATA = {
@@ -47,7 +48,7 @@ class Memory:
 
 
 @dataclass(eq=False)
-class Value:
+class Symbol:
     """A tensor at one moment: an in-place call makes a new value."""
 
     segment: int
@@ -68,19 +69,23 @@ class FreshGenerator:
 
 @dataclass(eq=False)
 class Op:
+    """One recorded call of torch."""
+
     func: Any
-    args: Any  # With a `Value` for each tensor that the forward made or was given.
+    args: Any  # With a `Symbol` for each tensor that the forward made or was given.
     kwargs: dict[str, Any]
     grad: bool
     autocast: torch.dtype | None
-    reads: list[Value]
-    results: list[Value] = field(default_factory=list)
-    rewrites: list[tuple[Value, Value]] = field(default_factory=list)  # Before and after.
+    reads: list[Symbol]
+    results: list[Symbol] = field(default_factory=list)
+    rewrites: list[tuple[Symbol, Symbol]] = field(default_factory=list)  # Before and after.
 
 
 @dataclass(eq=False)
 class Tape:
-    inputs: list[Value | None] = field(default_factory=list)
+    """One forward as lists of calls, with a new list starting at each BatchNorm call."""
+
+    inputs: list[Symbol | None] = field(default_factory=list)
     segments: list[list[Op]] = field(default_factory=lambda: [[]])
     sites: list[Site] = field(default_factory=list)  # Site i opens segment i + 1.
     outputs: list[Any] = field(default_factory=list)
@@ -110,7 +115,7 @@ def substitute(value: Any, function: Any) -> Any:
 
 
 class Recorder(Intercept):
-    """A reason not to trace is noted, not raised, so that the model's forward ends normally."""
+    """Makes a tape. A reason not to trace is noted, not raised, so the forward ends normally."""
 
     def __init__(
         self,
@@ -126,7 +131,7 @@ class Recorder(Intercept):
         self.reason: str | None = None
         self._random, self._start = random, random.capture()
         self._counters = set(counters)
-        self._clock = batch.clock
+        self._clock = clock()
         self._running: set[int] = set()  # The storages of running statistics.
         self._consulted: set[int] = set()  # Those outside the tape whose values a call has used.
         self._device_type = device_type
@@ -171,19 +176,17 @@ class Recorder(Intercept):
             name = func.__self__.__name__
         if name in _AUTOGRAD:
             self._refuse(f"its forward uses autograd or sets a tensor's attribute ({name})")
-        if torch._C._are_functorch_transforms_active():
+        if in_functional_transform():
             self._refuse("it uses a transform of torch.func")
         if self.reason:
             return func(*args, **kwargs)
 
         tensors = list(tensors_in((args, tuple(kwargs.values()))))
-        versions = [_version(tensor) for tensor in tensors]
+        versions = [version(tensor) for tensor in tensors]
         op = self._op(func, args, kwargs)
         result = func(*args, **kwargs)
         results = list(tensors_in(result))
-        written = [
-            t for t, version in zip(tensors, versions, strict=True) if _version(t) != version
-        ]
+        written = [t for t, before in zip(tensors, versions, strict=True) if version(t) != before]
         has_data = any(value.memory.has_data for value in op.reads)
         if not (results or written) and _is_metadata(name):
             return result
@@ -249,26 +252,22 @@ class Recorder(Intercept):
                 value.requires_grad |= item.requires_grad  # A write to a view can change this.
                 return value
             self.tape.constants.add(item)
-            if item.grad_fn is not None and item.grad_fn._sequence_nr() >= self._clock:
+            if item.grad_fn is not None and made_at(item.grad_fn) >= self._clock:
                 self._refuse("part of it runs in TorchScript or a custom autograd function")
         if isinstance(item, torch.Generator) and not self._random.tracks(item):
             return FreshGenerator(item.device, item.get_state())
         return item
 
-    def _define(self, tensor: Tensor, memory: Memory) -> Value:
+    def _define(self, tensor: Tensor, memory: Memory) -> Symbol:
         segment = len(self.tape.segments) - 1
         nbytes = tensor.numel() * tensor.element_size()
-        value = Value(segment, memory, tensor.shape, nbytes, tensor.device, tensor.requires_grad)
+        value = Symbol(segment, memory, tensor.shape, nbytes, tensor.device, tensor.requires_grad)
         self._values[tensor] = value
         return value
 
 
 def _provisional(site: Site, call: Call) -> Tensor:
     return call.provisional()
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _overlap(left: Tensor, right: Tensor) -> bool:

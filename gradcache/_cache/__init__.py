@@ -1,1 +1,1 @@
-"""The outputs of the first pass: stored, joined, checked and given their gradient."""
+"""The outputs of the first pass: stored, joined, given their gradient and compared again."""

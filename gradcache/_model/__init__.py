@@ -1,1 +1,1 @@
-"""Questions about a model, answered without changing it."""
+"""What can be learnt about a model from its objects and its graphs, without changing it."""

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
+
+from gradcache._torch.autograd import made_at
 
 # Functions of one tensor, which cannot bring in anything from the micro-batch.
 _UNARY = re.compile(
@@ -14,22 +15,6 @@ _UNARY = re.compile(
     r"|Clamp|ClampMin|ClampMax)Backward\d"
 )
 _ARITHMETIC = re.compile(r"(Add|Sub|Rsub|Mul|Div|Pow|Sqrt|LinalgVectorNorm|Expand)Backward\d")
-
-
-def clock() -> int:
-    """Autograd numbers its nodes as they are made. This is the number of the next one."""
-    return torch.autograd._get_sequence_nr()
-
-
-def storage_key(tensor: Tensor) -> int:
-    """Equal for a tensor and its views, while they are alive."""
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
-
-
-def is_freed(tensor: Tensor) -> bool:
-    """Whether its storage is gone, as that of a whole parameter is when FSDP has sharded it."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 class Graph:
@@ -60,7 +45,7 @@ class Graph:
             self.nodes.append(node)
             self.has_reentrant_checkpoint |= type(node).__name__ == "CheckpointFunctionBackward"
             # Autocast shares its casts of the weights. They save nothing, so they do not matter.
-            is_new = node._sequence_nr() >= since or node.name() == "ToCopyBackward0"
+            is_new = made_at(node) >= since or node.name() == "ToCopyBackward0"
             if from_new and not is_new:
                 self.borrowed.append(node)
             pending += [(parent, from_new and is_new) for parent, _ in node.next_functions]
@@ -68,6 +53,25 @@ class Graph:
     def feeds_another(self, root: Tensor) -> bool:
         edge = root.grad_fn, root.output_nr
         return root.grad_fn is not None and any(edge in node.next_functions for node in self.nodes)
+
+
+class Survey:
+    """What the graphs of a step have shown so far."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        # The leaves that can get a gradient, in the order in which they were found.
+        self.trainables = dict.fromkeys(weight for weight in weights if weight.requires_grad)
+        self.reached: set[Tensor] = set()  # The leaves that a graph has led to.
+        self.shares_graph = False  # Whether several backward passes go through the same nodes.
+        self.has_reentrant_checkpoint = False
+
+    def add(self, roots: Iterable[Any], since: int) -> Graph:
+        graph = Graph(roots, since)
+        self.trainables.update(dict.fromkeys(graph.leaves))
+        self.reached.update(graph.leaves)
+        self.shares_graph |= bool(graph.borrowed)
+        self.has_reentrant_checkpoint |= graph.has_reentrant_checkpoint
+        return graph
 
 
 def is_parameter_function(tensor: Tensor) -> bool:

@@ -12,11 +12,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradcache._errors import InexactError, UsageError
-from gradcache._model.hooks import hooks_removed
 from gradcache._parallel.handover import loss_with_gradients
+from gradcache._ranks.wrapper import Wrapper
+from gradcache._state.gradients import Gradients
+from gradcache._torch.modules import hooks_removed
 
 
-class Engine:
+class DeepSpeed(Wrapper):
+    """One DeepSpeed engine."""
+
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         for case, applies in {
@@ -36,27 +40,26 @@ class Engine:
                     f"Under DeepSpeed, replays cannot be combined with {case}. Use ZeRO stage 0, 1 "
                     "or 2 without it, or FSDP2 (torch.distributed.fsdp.fully_shard)."
                 )
-        self.parameters: list[Tensor] = [p for p in engine.module.parameters() if p.requires_grad]
+        self._parameters = [p for p in engine.module.parameters() if p.requires_grad]
         self._owned = set(engine.module.parameters())
         self.process_group = engine.data_parallel_group
-        self.scales_loss: bool = engine.fp16_enabled()
+        self.scales_loss = engine.fp16_enabled()
 
     @staticmethod
-    def among(modules: list[nn.Module]) -> "Engine | None":
-        kind = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
-        engines = [module for module in modules if isinstance(module, kind)]
+    def among(modules: list[nn.Module]) -> list[Wrapper]:
+        engines = [module for module in modules if wrapped_module(module) is not None]
         if len(engines) > 1:
             raise InexactError(
                 "One step cannot train several DeepSpeed engines, each with its own loss scale. "
                 "Put the towers into one module, and give that to `deepspeed.initialize`."
             )
-        return Engine(engines[0]) if engines else None
+        return [DeepSpeed(engine) for engine in engines]
 
     def owns(self, leaf: Tensor) -> bool:
         return leaf in self._owned
 
     @contextmanager
-    def bypassed(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """In here, calling the engine is calling the module inside it."""
         attributes, module = vars(self._engine), self._engine.module
         before = {name: attributes[name] for name in attributes.keys() & {"forward"}}
@@ -73,25 +76,31 @@ class Engine:
         loss = loss / self._engine.gradient_accumulation_steps()
         return self._engine.scale(loss) if self.scales_loss else loss
 
-    def backward(self, gradients: list[Tensor | None]) -> None:
-        """Hand over the gradients of a scaled loss, one for each of `parameters`."""
-        loss = loss_with_gradients(self.parameters, gradients)
-        loss.register_hook(lambda _: self.expect_gradients())
-        self._engine.backward(loss)
-
-    def expect_gradients(self) -> None:
-        """What the hook on an output of `engine.forward` does. Accumulation depends on it."""
-        self._engine._backward_prologue()
-
-    def require_own_backward(self) -> None:
-        if not self._engine._running_engine_backward:
-            raise UsageError("Under DeepSpeed, backpropagate with `engine.backward(loss)`.")
-
-    @staticmethod
-    def refuse_accelerate() -> None:
+    def summed_apart(self) -> list[Tensor]:
         state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
         if state is not None and state._shared_state.get("distributed_type") == "DEEPSPEED":
             raise UsageError(
                 "Accelerate updates a DeepSpeed model inside `accelerator.backward`, so after "
                 "`step` nothing would. Use `accelerator.backward(cached_loss(...))`."
             )
+        return self._parameters
+
+    def reduce(self, gradients: Gradients) -> None:
+        loss = loss_with_gradients(self._parameters, gradients.collect(self._parameters))
+        loss.register_hook(lambda _: self.after_replay([]))
+        self._engine.backward(loss)
+
+    def before_replay(self) -> bool:
+        if not self._engine._running_engine_backward:
+            raise UsageError("Under DeepSpeed, backpropagate with `engine.backward(loss)`.")
+        return False
+
+    def after_replay(self, unused: list[Tensor]) -> None:
+        """Do what the hook on an output of `engine.forward` does. Accumulation depends on it."""
+        self._engine._backward_prologue()
+
+
+def wrapped_module(module: Any) -> nn.Module | None:
+    """The model inside an engine, without its optimizer's copies of the weights; else None."""
+    kind = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
+    return module.module if isinstance(module, kind) else None

@@ -14,15 +14,14 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from gradcache._errors import InexactError
-from gradcache._model.graphs import Graph
+from gradcache._model.graphs import Graph, Survey
+from gradcache._ranks.wrapper import Wrapper
 
 
-class Flattened:
-    """It has the interface of `fsdp2.Sharded`."""
+class FSDP1(Wrapper):
+    """All FSDP1 units of a step. They reduce under `no_sync` too, which gives the same sum."""
 
-    is_gathered = False
-    syncs = True  # Also under `no_sync`. The sum is the same, and it stays sharded.
-    deferral_problem = "FSDP1 would end its own backward pass at the first replay"
+    is_sharded = in_lockstep = takes_each_gradient = True
 
     def __init__(self, units: list[Any], pools_statistics: bool) -> None:
         self._units = units
@@ -38,12 +37,13 @@ class Flattened:
         self._totals: dict[Tensor, Tensor] = {}
         self._dtypes: dict[Tensor, torch.dtype] = {}  # Of the gradients, as FSDP makes them.
         self._refuse_unsupported(pools_statistics)
+        self.process_group = self._find_process_group()
 
     @staticmethod
-    def among(modules: list[nn.Module], pools_statistics: bool) -> "Flattened | None":
+    def among(modules: list[nn.Module], pools_statistics: bool) -> list[Wrapper]:
         fsdp = sys.modules.get("torch.distributed.fsdp")
         units = [m for m in modules if fsdp and isinstance(m, fsdp.FullyShardedDataParallel)]
-        return Flattened(units, pools_statistics) if units else None
+        return [FSDP1(units, pools_statistics)] if units else []
 
     def _refuse_unsupported(self, pools_statistics: bool) -> None:
         for case, applies in {
@@ -66,8 +66,7 @@ class Flattened:
                     "FSDP2 (torch.distributed.fsdp.fully_shard)."
                 )
 
-    @property
-    def process_group(self) -> Any:
+    def _find_process_group(self) -> Any:
         root = self._roots[0]
         replicas = getattr(root, "_inter_node_pg", None)
         if replicas is None:
@@ -79,7 +78,7 @@ class Flattened:
     def owns(self, leaf: Tensor) -> bool:
         return leaf in self._owned
 
-    def refuse_unreduced_reads(self, graph: Graph) -> None:
+    def check_loss(self, graph: Graph) -> None:
         if any(map(self.owns, graph.leaves)):
             raise InexactError(
                 "The loss reads a parameter that FSDP1 has sharded, which is whole only inside the "
@@ -90,13 +89,13 @@ class Flattened:
         for root in self._roots:
             root.check_is_root()  # It initialises itself.
 
-    def expose_roots(self) -> None:
-        """The loss cannot read them."""
+    def check_deferral(self, survey: Survey) -> None:
+        raise InexactError(
+            "`cached_loss` cannot be used: FSDP1 would end its own backward pass at the first "
+            "replay. Use `step`, or DDP."
+        )
 
-    def finish(self) -> None:
-        """Every backward pass has reduced its own gradients."""
-
-    def settle(self) -> None:
+    def before_forward(self) -> None:
         """Between micro-batches: forget a forward that got no backward, and take the gradients.
 
         FSDP hooks the first forward of an iteration. Under mixed precision it misses later ones.
@@ -122,7 +121,7 @@ class Flattened:
                 _reshard(unit, unit._handle, True)
 
     @contextmanager
-    def managed(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         earlier = self._take_gradients()
         try:
             with ExitStack() as stack:
@@ -130,7 +129,7 @@ class Flattened:
                     stack.callback(setattr, unit, "_sync_gradients", unit._sync_gradients)
                     unit._sync_gradients = True
                 stack.callback(self.release)
-                stack.callback(self.settle)
+                stack.callback(self.before_forward)
                 yield
             _add(earlier, self._totals)
         finally:

@@ -14,14 +14,18 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from gradcache._errors import InexactError
-from gradcache._model.graphs import Graph
-from gradcache._model.hooks import hooks_removed
+from gradcache._model.graphs import Graph, Survey
+from gradcache._ranks.wrapper import Wrapper
+from gradcache._torch.modules import hooks_removed
 
 
-class Sharded:
+class FSDP2(Wrapper):
+    """All FSDP2 units of a step. If `is_gathered`, their parameters are whole throughout."""
+
+    is_sharded = True
+
     def __init__(self, units: list[Any], modules: list[nn.Module], is_gathered: bool) -> None:
-        self.is_gathered = is_gathered
-        self.deferral_problem = "FSDP cannot make BatchNorm exact there" if is_gathered else None
+        self.in_lockstep = not is_gathered
         self._units, self._modules = units, modules
         inner = {child for unit in units for child in unit.modules() if child is not unit}
         self._roots = [unit for unit in units if unit not in inner]
@@ -31,25 +35,22 @@ class Sharded:
                 "Exact BatchNorm cannot be combined with FSDP's MixedPrecisionPolicy. Use "
                 'autocast, or accept batch_norm="micro".'
             )
+        self.process_group = self._find_process_group()
+        self.syncs = all(group.reduce_grads for group in self._groups)
 
     @staticmethod
-    def among(modules: list[nn.Module], is_gathered: bool) -> "Sharded | None":
+    def among(modules: list[nn.Module], is_gathered: bool) -> list[Wrapper]:
         fsdp = sys.modules.get("torch.distributed.fsdp")
         units = [module for module in modules if fsdp and isinstance(module, fsdp.FSDPModule)]
-        return Sharded(units, modules, is_gathered) if any(map(_parameter_groups, units)) else None
+        return [FSDP2(units, modules, is_gathered)] if any(map(_parameter_groups, units)) else []
 
-    @property
-    def process_group(self) -> Any:
+    def _find_process_group(self) -> Any:
         mesh = self._groups[0].mesh_info.mesh
         if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
             raise InexactError(
                 "A two-dimensional FSDP mesh must span all ranks. Use a one-dimensional mesh."
             )
         return mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
-
-    @property
-    def syncs(self) -> bool:
-        return all(group.reduce_grads for group in self._groups)
 
     def owns(self, leaf: Tensor) -> bool:
         """Whether this is a shard, or the whole parameter that stands in for it in a forward."""
@@ -58,8 +59,7 @@ class Sharded:
             leaf is getattr(parameter, "_unsharded_param", None) for parameter in parameters
         )
 
-    @staticmethod
-    def refuse_unreduced_reads(graph: Graph) -> None:
+    def check_loss(self, graph: Graph) -> None:
         is_read = any(hasattr(leaf, "device_mesh") for leaf in graph.leaves)
         if is_read and any(getattr(node, "grad_placements", ()) is None for node in graph.nodes):
             raise InexactError(
@@ -68,21 +68,24 @@ class Sharded:
             )
 
     def prepare(self) -> None:
-        """Put the parameters in the form that the step will see."""
         for root in self._roots:
             root._get_fsdp_state()._lazy_init()
         for unit in self._units:
-            unit.unshard() if self.is_gathered else unit.reshard()
+            unit.reshard() if self.in_lockstep else unit.unshard()
 
-    def expose_roots(self) -> None:
-        """So that the loss can read a root's parameters, such as a temperature."""
+    def before_loss(self) -> None:
+        """Gather the roots' parameters, so that the loss can read one, such as a temperature."""
         for root in self._roots:
             root.unshard()
 
-    def settle(self) -> None:
-        """Nothing is needed between micro-batches."""
+    def check_deferral(self, survey: Survey) -> None:
+        if not self.in_lockstep:
+            raise InexactError(
+                "`cached_loss` cannot be used: FSDP cannot make BatchNorm exact there. Use `step`, "
+                "or DDP."
+            )
 
-    def finish(self) -> None:
+    def after_backward(self) -> None:
         """What FSDP does after a backward pass: scatter the gradients that are left."""
         for root in self._roots:
             root._get_fsdp_state()._root_post_backward_final_callback()
@@ -95,9 +98,9 @@ class Sharded:
             unit.reshard()
 
     @contextmanager
-    def managed(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         try:
-            with hooks_removed(self._modules if self.is_gathered else [], "torch.distributed.fsdp"):
+            with hooks_removed([] if self.in_lockstep else self._modules, "torch.distributed.fsdp"):
                 yield
         finally:
             self.release()

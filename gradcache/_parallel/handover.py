@@ -15,6 +15,8 @@ def loss_with_gradients(parameters: list[Tensor], gradients: list[Tensor | None]
 
 
 class _Known(torch.autograd.Function):
+    """Returns zero, and in the backward pass the gradients that it was given."""
+
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor | None], *parameters: Tensor) -> Tensor:
         ctx.gradients = gradients

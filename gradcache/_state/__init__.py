@@ -1,1 +1,1 @@
-"""What a step changes, and how that is rewound and rolled back."""
+"""What a step changes, and the copies that let it be rewound and rolled back."""

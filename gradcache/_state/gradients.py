@@ -1,15 +1,15 @@
 """The `.grad` of every leaf that a step reaches: restored on failure, and hooked only once."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradcache._errors import InexactError
-
-_UNCHECKED = nullcontext()
+from gradcache._torch.autograd import hook_tables
+from gradcache._torch.tensors import version
 
 
 class Gradients:
@@ -30,7 +30,7 @@ class Gradients:
                 continue
             grad = leaf.grad
             self._before[leaf] = None if grad is None else (grad, grad.detach().clone())
-            if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+            if hook_tables(leaf):
                 self._hold_back(leaf)
 
     def divert(self, leaves: Iterable[Tensor]) -> None:
@@ -49,10 +49,9 @@ class Gradients:
         return totals
 
     def _hold_back(self, leaf: Tensor) -> None:
-        for hooks in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks):
-            if hooks:
-                self._hooks.append((hooks, dict(hooks)))
-                hooks.clear()  # In place: autograd holds this very dictionary.
+        for hooks in hook_tables(leaf):
+            self._hooks.append((hooks, dict(hooks)))
+            hooks.clear()  # In place: autograd holds this very dictionary.
         self._held_back.append(leaf)
         leaf.grad = None
 
@@ -68,23 +67,10 @@ class Gradients:
             for leaf, grad in grads.items():
                 leaf.grad = grad
 
-    def left_alone(self, check: bool) -> AbstractContextManager[None]:
-        """For a forward that is repeated. One check in a pass will do."""
-        return self._refusing_changes() if check else _UNCHECKED
-
-    @contextmanager
-    def _refusing_changes(self) -> Iterator[None]:
-        before = [(leaf, leaf.grad, _version(leaf.grad)) for leaf in self._before]
-        yield
-        if any(x.grad is not grad or _version(grad) != version for x, grad, version in before):
-            raise InexactError(
-                "The model's forward calls backward() or zero_grad(), which a replay would repeat. "
-                "Take an inner gradient with `torch.autograd.grad`, which leaves `.grad` alone."
-            )
-
     def deliver(self) -> None:
+        """Send each leaf with hooks its whole gradient, as one backward pass would."""
         self._reattach_hooks()
-        # Copied, because under DDP the old gradient and the new can be one view of a bucket.
+        # Copied, because the old gradient and the new can be one view of a wrapper's bucket.
         totals = {leaf: leaf.grad.clone() for leaf in self._held_back if leaf.grad is not None}
         self._put_back(self._held_back)
         if totals:
@@ -98,7 +84,7 @@ class Gradients:
     def leaves(self) -> list[Tensor]:
         return list(self._before)
 
-    def set_aside(self, leaves: list[Tensor]) -> list[Tensor]:
+    def held_back(self, leaves: list[Tensor]) -> list[Tensor]:
         """The earlier gradients of those with hooks, to which `deliver` will add."""
         held_back = set(self._held_back)
         return [before[1] for x in leaves if x in held_back and (before := self._before[x])]
@@ -117,15 +103,17 @@ class Gradients:
             hooks.update(saved)
 
 
+@contextmanager
+def forbidding_writes(leaves: list[Tensor]) -> Iterator[None]:
+    """Refuse a forward that changes `.grad`, because its replay would do so again."""
+    before = [(leaf, leaf.grad, _version(leaf.grad)) for leaf in leaves]
+    yield
+    if any(x.grad is not grad or _version(grad) != count for x, grad, count in before):
+        raise InexactError(
+            "The model's forward calls backward() or zero_grad(), which a replay would repeat. "
+            "Take an inner gradient with `torch.autograd.grad`, which leaves `.grad` alone."
+        )
+
+
 def _version(grad: Tensor | None) -> int | None:
-    return None if grad is None else grad._version
-
-
-class Leaves(Gradients):
-    """Only lists the leaves, for a call that makes no backward pass."""
-
-    def watch(self, leaves: Iterable[Tensor]) -> None:
-        self._before.update((leaf, None) for leaf in leaves if leaf.requires_grad)
-
-    def restore(self) -> None:
-        """There is nothing to restore."""
+    return None if grad is None else version(grad)

@@ -4,14 +4,15 @@ A 16-bit `.grad` rounds at every addition, so its error grows with the number of
 Here it only ever holds a few micro-batches' shares, which are then moved into a float32 total.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from gradcache._device.budget import unreserved_bytes
 from gradcache._errors import warn
-from gradcache._stash.room import memory_room
+from gradcache._memory.room import memory_room, unreserved_bytes
+from gradcache._torch.tensors import local_part, version
 
 _SHORT = 8  # Up to this many backward passes, a 16-bit sum is about as good as plain training's.
 _PERIOD_ON_DEVICE = 4  # Backward passes between two moves into the totals.
@@ -47,9 +48,9 @@ class WideSums:
                 grad.copy_(total.add_(grad.to(total.device)))
 
     def _choose_place(self) -> None:
-        sizes: dict[torch.device, int] = {}
-        for grad in filter(torch.is_tensor, map(_local_gradient, self._leaves)):
-            sizes[grad.device] = sizes.get(grad.device, 0) + 4 * grad.numel()
+        sizes: Counter[torch.device] = Counter()
+        for local in map(local_part, self._leaves):
+            sizes[local.device] += 4 * local.numel()
         if all(size <= unreserved_bytes(device) for device, size in sizes.items()):
             return
         self._on_host, self._period = True, _PERIOD_ON_HOST
@@ -63,18 +64,18 @@ class WideSums:
 
     def _move(self, leaf: Tensor) -> None:
         grad = _local_gradient(leaf)
-        if grad is None or grad._version == self._versions.get(leaf):
+        if grad is None or version(grad) == self._versions.get(leaf):
             return
         share = grad.cpu() if self._on_host else grad
         if leaf in self._totals:
             self._totals[leaf].add_(share)
         else:
             self._totals[leaf] = share.float()
-        # Emptied in place, because it may be a view of one of DDP's buckets.
-        self._versions[leaf] = grad.zero_()._version
+        # Emptied in place, because it may be a view of a wrapper's bucket.
+        self._versions[leaf] = version(grad.zero_())
 
 
 def _local_gradient(leaf: Tensor) -> Tensor | None:
     """This process's part of a dense gradient."""
-    grad = getattr(leaf.grad, "_local_tensor", leaf.grad)
-    return None if grad is None or grad.layout != torch.strided else grad.detach()
+    grad = leaf.grad
+    return None if grad is None or grad.layout != torch.strided else local_part(grad)

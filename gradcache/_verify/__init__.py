@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache._cache.rounding import tolerance
+from gradcache._arguments import Arguments
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
-from gradcache._options import Models
-from gradcache._process_group import Group
+from gradcache._options import Models, Options
+from gradcache._precision import tolerance
+from gradcache._ranks.communicator import alone
 from gradcache._verify.draws import FixedDraws
 from gradcache._verify.mixing import mixes_samples
 from gradcache._verify.report import Report, compare
@@ -63,8 +64,8 @@ def verify(
     >>> verify(torch.nn.Linear(4, 3), batches, lambda z: (z @ z.T).logsumexp(1).mean()).ok
     True
     """
-    with Group.alone():
-        return _verify(Trial(model, batches, loss_fn, options))
+    with alone():
+        return _verify(Trial(Arguments(model, batches, loss_fn, Options.of(options))))
 
 
 def _verify(trial: Trial) -> Report:

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradcache._torch.tensors import TorchDispatchMode
 
 _UNIFORM, _NORMAL = 0.6, 0.3  # Not the middle, where noise would cancel.
 _MOST = 20_000  # Draws. A model may be drawing again until it likes the result.

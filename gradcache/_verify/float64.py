@@ -7,14 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from gradcache._torch.modules import parameter_table
+
 
 @contextmanager
 def converted(modules: list[nn.Module], leaves: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Gives the leaves as they are meanwhile."""
+    """In here, these are in float64. Yields the leaves, or what stands in for them."""
     with ExitStack() as stack:
-        # Converting a parameter drops the node that adds to its `.grad`, and DDP's hook with it.
-        may_have_ddp = dist.is_available() and dist.is_initialized()
-        stand_ins = _replace_parameters(modules, stack) if may_have_ddp else {}
+        # Converting a parameter drops the node that adds to its `.grad`, and a wrapper's hook.
+        may_be_wrapped = dist.is_available() and dist.is_initialized()
+        stand_ins = _replace_parameters(modules, stack) if may_be_wrapped else {}
         buffers = (buffer for module in modules for buffer in module.buffers(recurse=False))
         for tensor in {*leaves, *buffers}.difference(stand_ins):
             if tensor.is_leaf:
@@ -30,13 +32,13 @@ def converted(modules: list[nn.Module], leaves: list[Tensor]) -> Iterator[list[T
 def _replace_parameters(modules: list[nn.Module], stack: ExitStack) -> dict[Tensor, nn.Parameter]:
     stand_ins: dict[Tensor, nn.Parameter] = {}
     for module in modules:
-        for name, parameter in list(module._parameters.items()):
+        for name, parameter in list(parameter_table(module).items()):
             if parameter is not None:
                 if parameter not in stand_ins:
                     values = double(parameter.detach())
                     stand_ins[parameter] = nn.Parameter(values, parameter.requires_grad)
-                stack.callback(module._parameters.__setitem__, name, parameter)
-                module._parameters[name] = stand_ins[parameter]
+                stack.callback(parameter_table(module).__setitem__, name, parameter)
+                parameter_table(module)[name] = stand_ins[parameter]
     return stand_ins
 
 

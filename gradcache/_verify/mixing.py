@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradcache import _tree
-from gradcache._verify.trial import Trial, are_equal, join
+from gradcache._verify.trial import Trial, are_equal, join, plain_output
 
 
 def mixes_samples(trial: Trial, allowed: float, is_stateful: bool) -> bool:
@@ -67,11 +67,11 @@ def _rows_of(batch: Any) -> int:
 @contextmanager
 def _outputs(trial: Trial, index: int, batch: Any) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
     """A tower's real outputs with BatchNorm switched off, and its differentiable inputs."""
-    with trial.undone([[batch]] * len(trial.streams)) as run, FixedStatistics():
-        tower = run.towers[index]
-        leaves = _tree.flatten(trial.forward(run, tower))[0]
+    with trial.undone([[batch]] * len(trial.streams)) as (parts, transaction), FixedStatistics():
+        tower = parts.towers[index]
+        leaves = _tree.flatten(plain_output(tower, parts.caches[index], transaction)).items
         outputs = [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point() and x.dim()]
-        yield outputs, list(tower.proxies.values())
+        yield outputs, list(tower.reader.proxies.values())
 
 
 class FixedStatistics(TorchFunctionMode):

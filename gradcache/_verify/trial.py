@@ -1,32 +1,40 @@
 """Runs of one model and batch in several ways, each undone afterwards."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradcache import _tree
-from gradcache._arguments import make_towers
-from gradcache._batches import per_sample
-from gradcache._batches.packing import origin_of, whole_batch
-from gradcache._batches.splitting import AutoSplit, split
+from gradcache._arguments import Arguments
+from gradcache._assembly import Assembly
+from gradcache._cache.cache import Cache
+from gradcache._cache.column import out_of_autocast
 from gradcache._calling import call_loss
-from gradcache._engine import take_step
-from gradcache._model import graphs
+from gradcache._inputs import rows
+from gradcache._inputs.packing import origin_of, whole_batch
+from gradcache._inputs.refills import without_refills
+from gradcache._inputs.splitting import AutoSplit, split
+from gradcache._joining import find_layouts
 from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
-from gradcache._options import Models, Options
-from gradcache._refusals.refills import without_refills
-from gradcache._run import Run
-from gradcache._state.buffers import Values, power_iteration_vectors
+from gradcache._state.buffers import TensorCopies
+from gradcache._state.snapshot import in_modes
+from gradcache._stepping import take_step
+from gradcache._torch.autograd import clock
+from gradcache._torch.modules import BatchNorm, power_iteration_vectors
 from gradcache._tower import Tower
+from gradcache._transaction import Transaction, open_transaction
 from gradcache._verify import float64
 
 
 @dataclass
 class Outcome:
+    """What one run has computed, with gradients and buffers by name."""
+
     loss: Tensor
     grads: dict[str, Tensor | None]
     buffers: dict[str, Tensor]
@@ -35,32 +43,25 @@ class Outcome:
 
 
 class Trial:
-    def __init__(
-        self, model: Models, batches: Any, loss_fn: Callable[..., Tensor], options: dict[str, Any]
-    ) -> None:
-        self.model, self.loss_fn = model, loss_fn
-        self.options: dict[str, Any] = {
-            **options,
-            "scaler": None,
-        }  # It would only multiply both sides.
-        settings = Options.of(self.options)
-        towers = make_towers(model, batches, settings.forward, settings.device)
-        self.streams = [[_cut_off(batch) for batch in _read(tower.source)] for tower in towers]
-        self.device = towers[0].device or torch.device("cpu")
-        state = self._run(self.streams, batch_norm="micro").state
-        inputs = (
-            x for x in _tree.flatten(self.streams)[0] if isinstance(x, Tensor) and x.requires_grad
-        )
-        self.modules, self.leaves = state.modules, [*state.leaves, *inputs]
-        self._norms = [m for m in self.modules if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        has_statistics = any(map(uses_batch_statistics, self.modules))
-        self.has_micro_statistics = has_statistics and settings.batch_norm == "micro"
-        may_pool = any(may_use_batch_statistics(tower.reach) for tower in towers)
-        self.has_pooled_statistics = may_pool and settings.batch_norm == "exact"
-        parts = {
-            f"tower {index}: " if towers[1:] else "": t.model for index, t in enumerate(towers)
-        }
-        self._parts = {**parts, "loss: ": loss_fn} if isinstance(loss_fn, nn.Module) else parts
+    """The model, the loss and the micro-batches that `verify` was given."""
+
+    def __init__(self, given: Arguments) -> None:
+        # A scaler would only multiply both sides.
+        self._arguments = given._replace(options=replace(given.options, scaler=None))
+        towers, pools = given.streams(), given.options.pools_statistics
+        self.streams = [[_cut_off(batch) for batch in _read(tower.batches)] for tower in towers]
+        parts = self._assemble(self.streams, batch_norm="micro")
+        self.device = parts.towers[0].encoder.device or torch.device("cpu")
+        tensors = (x for x in _tree.flatten(self.streams).items if isinstance(x, Tensor))
+        self.modules = parts.state.modules
+        self.leaves = [*parts.state.weights, *(x for x in tensors if x.requires_grad)]
+        self._norms = [module for module in self.modules if isinstance(module, BatchNorm)]
+        self.has_micro_statistics = not pools and any(map(uses_batch_statistics, self.modules))
+        inventories = (tower.encoder.inventory for tower in parts.towers)
+        self.has_pooled_statistics = pools and any(map(may_use_batch_statistics, inventories))
+        self._named = {f"tower {i}: " if towers[1:] else "": t.model for i, t in enumerate(towers)}
+        if isinstance(given.loss_fn, nn.Module):
+            self._named["loss: "] = given.loss_fn
 
     @property
     def dtypes(self) -> set[torch.dtype]:
@@ -68,12 +69,12 @@ class Trial:
 
     def step(self) -> Outcome:
         with self.undone(self.streams):
-            return self._outcome(take_step(self._run(self.streams)))
+            return self._outcome(self._take_step())
 
     def slope_error(self) -> float:
         """How far the loss's slope along `step`'s gradient is from what that gradient says."""
         with self.undone(self.streams):
-            take_step(self._run(self.streams))
+            self._take_step()
             grads = {leaf: leaf.grad.to_dense() for leaf in self.leaves if leaf.grad is not None}
         length = sum(float(grad.norm()) ** 2 for grad in grads.values()) ** 0.5
         distance = max(torch.finfo(dtype).eps for dtype in self.dtypes) ** 0.4
@@ -82,7 +83,7 @@ class Trial:
             with self.undone(self.streams), torch.no_grad():
                 for leaf, grad in grads.items():
                     leaf.data.add_(grad, alpha=sign * distance / (length or 1))
-                losses.append(float(take_step(self._run(self.streams))))
+                losses.append(float(self._take_step()))
         return abs((losses[0] - losses[1]) / (2 * distance) - length) / (length or 1)
 
     def in_order(self) -> Outcome:
@@ -97,78 +98,38 @@ class Trial:
         )
 
     def _plain(self, streams: list[list[Any]]) -> Outcome:
-        with self.undone(streams) as run:
-            before, clock = self.state_buffers(), graphs.clock()
-            outputs = tuple(self.forward(run, tower) for tower in run.towers)
-            is_random = run.state.random.capture() != run.state.random.start
-            after = self.state_buffers()
-            loss = call_loss(self.loss_fn, outputs if run.has_towers else outputs[0])
-            run.state.survey([loss], clock)
+        with self.undone(streams) as (parts, transaction):
+            random, before, began = parts.state.random.capture(), self.state_buffers(), clock()
+            outputs = tuple(map(plain_output, parts.towers, parts.caches, repeat(transaction)))
+            is_random, after = parts.state.random.capture() != random, self.state_buffers()
+            loss_fn, has_towers = self._arguments.loss_fn, self._arguments.has_towers
+            loss = call_loss(loss_fn, outputs if has_towers else outputs[0])
+            parts.survey.add([loss], began)
             # Checkpointing would move these a second time, and `step` does not.
-            statistics = Values(buffer for norm in self._norms for buffer in norm.buffers())
+            statistics = TensorCopies(buffer for norm in self._norms for buffer in norm.buffers())
             if loss.requires_grad:
-                run.state.backward([loss], [None])
-                run.state.deliver_to_inputs(run.proxies)
+                backward = parts.backward(transaction.gradients)
+                backward.through_loss(loss, None)
+                backward.through_inputs()
             statistics.restore()
-            outcome = self._outcome(loss)
-        outcome.is_random = is_random
-        outcome.is_stateful = not are_equal(before, after)
-        return outcome
-
-    @staticmethod
-    def forward(run: Run, tower: Tower) -> Any:
-        """A tower's joined output, with every graph kept."""
-        tower.begin(run.state.buffers)
-        outputs = []
-        for batch, inputs in tower.feed(tower.read()):
-            run.state.record(batch, inputs)
-            leaves, structure = tower.call(batch, inputs)
-            tower.latents.add(leaves, structure)
-            outputs.append(leaves)
-        run.end_first_pass(tower)
-        tower.join()  # Checks the outputs, and finds out which are shared.
-        joined = list(outputs[-1])
-        for position, column in tower.latents.columns.items():
-            if not column.shared:
-                rows = [leaves[position] for leaves in outputs]
-                joined[position] = column.widen(
-                    per_sample.concatenate(rows) if rows[1:] else rows[0]
-                )
-                joined[position] = tower.unpacking.arrange(position, column, joined[position])
-        return _tree.unflatten(joined, tower.latents.structure)
+            is_stateful = not are_equal(before, after)
+            return replace(self._outcome(loss), is_random=is_random, is_stateful=is_stateful)
 
     @contextmanager
-    def undone(self, streams: list[list[Any]]) -> Iterator[Run]:
+    def undone(self, streams: list[list[Any]]) -> Iterator[tuple[Assembly, Transaction]]:
         """Start from no gradients, and undo more than a rollback does: weights and attributes."""
-        with torch.enable_grad():
-            run = self._run(streams, batch_norm="micro")
-            attributes = [(m, vars(m).copy()) for m in self.modules if m not in run.ranks.wrappers]
-            weights = Values(self.leaves)
-            try:
-                run.state.gradients.watch(self.leaves)  # Takes their hooks off, too.
-                for leaf in self.leaves:
-                    if leaf.requires_grad:
-                        leaf.grad = None
-                with run.ranks.aside():
-                    yield run
-            finally:
-                run.state.roll_back()
-                weights.restore()
-                for module, saved in attributes:
-                    vars(module).clear()
-                    vars(module).update(saved)
+        with torch.enable_grad(), ExitStack() as stack:
+            parts = self._assemble(streams, batch_norm="micro")
+            trainable = dict.fromkeys(leaf for leaf in self.leaves if leaf.requires_grad)
+            opened = open_transaction(parts.state, parts.ranks, diverted=trainable, undo=True)
+            transaction = stack.enter_context(opened)
+            stack.enter_context(parts.state.preserved())
+            stack.callback(TensorCopies(self.leaves).restore)
+            yield parts, transaction
 
-    @contextmanager
-    def without_dropout(self) -> Iterator[None]:
+    def without_dropout(self) -> AbstractContextManager[None]:
         """Eval mode for all but BatchNorm."""
-        modes = [module.training for module in self.modules]
-        try:
-            for module in self.modules:
-                module.training &= module in self._norms
-            yield
-        finally:
-            for module, mode in zip(self.modules, modes, strict=True):
-                module.training = mode
+        return in_modes({module: False for module in self.modules if module not in self._norms})
 
     @contextmanager
     def in_float64(self) -> Iterator[None]:
@@ -181,14 +142,13 @@ class Trial:
         finally:
             self.leaves, self.streams = leaves, streams
 
-    def _batches(self, streams: list[list[Any]]) -> Any:
-        return streams if isinstance(self.model, (tuple, list)) else streams[0]
+    def _assemble(self, streams: list[list[Any]], **overrides: Any) -> Assembly:
+        options = replace(self._arguments.options, **overrides)
+        return Assembly(self._arguments.with_streams(streams)._replace(options=options))
 
-    def _run(self, streams: list[list[Any]], **overrides: Any) -> Run:
-        options = Options(**{**self.options, **overrides})
-        run = Run(self.model, self._batches(streams), self.loss_fn, options)
-        run.state.frees_shared_graph = False  # The other runs need it, and so does the user.
-        return run
+    def _take_step(self) -> Tensor:
+        """A graph made before the call is kept, because the other runs and the user need it."""
+        return take_step(self._assemble(self.streams), frees_shared_graph=False)
 
     def state_buffers(self) -> list[Tensor]:
         """Copies of the buffers that `step` advances once for each micro-batch."""
@@ -204,7 +164,7 @@ class Trial:
     def _outcome(self, loss: Tensor) -> Outcome:
         names: dict[Tensor, str] = {}
         buffers: dict[str, Tensor] = {}
-        for prefix, part in self._parts.items():
+        for prefix, part in self._named.items():
             for name, parameter in part.named_parameters():
                 names.setdefault(parameter, prefix + name)
             buffers |= {prefix + name: b.detach().clone() for name, b in part.named_buffers()}
@@ -214,10 +174,23 @@ class Trial:
         return Outcome(loss.detach(), grads, buffers)
 
 
+def plain_output(tower: Tower, cache: Cache, transaction: Transaction) -> Any:
+    """A tower's joined output, with every micro-batch's graph kept."""
+    tower.begin(transaction.snapshot())
+    calls = []
+    for batch, inputs in tower.load(tower.reader.read(put_away=False)):
+        calls.append(tower.first_call(batch, inputs))
+        cache.add(calls[-1])
+    joined = list(calls[-1].items)
+    for position, layout in find_layouts(tower, cache).items():
+        joined[position] = out_of_autocast(layout.join([call.items[position] for call in calls]))
+    return _tree.unflatten(joined, cache.structure)
+
+
 def join(stream: list[Any]) -> Any:
     """The batch that these micro-batches were cut from, or None."""
     if not any(map(origin_of, _tree.flatten(stream)[0])):
-        return per_sample.join(stream)
+        return rows.join(stream)
     return whole_batch(stream)
 
 

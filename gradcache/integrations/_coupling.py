@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from gradcache import _tree
-from gradcache._batches import per_sample
-from gradcache._cache.checks import fetch
-from gradcache._cache.rounding import tolerance
 from gradcache._calling import call_loss
 from gradcache._errors import InexactError
-from gradcache._state.generators import Randomness
+from gradcache._inputs.rows import count, cut, join
+from gradcache._precision import tolerance
+from gradcache._random import Randomness
+from gradcache._torch.tensors import fetch
 
 
 def refuse_coupled_forward(call: Callable[[list[int]], Any], rows: int, random: Randomness) -> None:
     """`call(order)` runs the model on those rows. If the last is replaced, no other may move."""
-    outputs = []
+    outputs, start = [], random.capture()
     with torch.no_grad():
         for order in (list(range(rows)), [*range(rows - 1), 0]):
             try:
                 outputs.append([x for x in _tree.flatten(call(order))[0] if isinstance(x, Tensor)])
             finally:
-                random.restore(random.start)
+                random.restore(start)
     for first, second in zip(*outputs, strict=True):
         allowed = tolerance([first.dtype], first.device)
         kept = slice(rows - 1) if first.shape[:1] == (rows,) else ...
@@ -53,11 +53,11 @@ class CouplingCheck:
         current = _tree.map_tensors(lambda x: x.detach().clone(), outputs)
         leaves = _tree.flatten(outputs)[0]
         self._trainable = [i for i, x in enumerate(leaves) if getattr(x, "requires_grad", False)]
-        together = None if self._previous is None else per_sample.join([self._previous, current])
+        together = None if self._previous is None else join([self._previous, current])
         if together is not None:
             self._compare(together, [self._previous, current])
-        elif (rows := per_sample.count(current)) > 1:
-            self._compare(current, per_sample.cut(current, rows, [rows // 2, rows - rows // 2]))
+        elif (rows := count(current)) > 1:
+            self._compare(current, cut(current, rows, [rows // 2, rows - rows // 2]))
         self._previous = current
 
     def conclude(self) -> None:
@@ -91,6 +91,6 @@ class CouplingCheck:
         }
         given = [real[i].clone() if i in real else leaf for i, leaf in enumerate(leaves)]
         loss = call_loss(self._loss_fn, _tree.unflatten(given, structure)).reshape(())
-        loss = loss * per_sample.count(outputs) if self._is_mean else loss
+        loss = loss * count(outputs) if self._is_mean else loss
         grads = torch.autograd.grad(loss, list(real.values()), materialize_grads=True)
         return loss.detach(), list(grads)

@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from gradcache import _tree
-from gradcache._batches import per_sample
-from gradcache._batches.splitting import split
-from gradcache._calling import call_loss, call_model
-from gradcache._device import transfer
-from gradcache._engine import step
+from gradcache._calling import call_loss
+from gradcache._checks.models import allowing_opacus
+from gradcache._encoder import Encoder
 from gradcache._errors import InexactError, UsageError
-from gradcache._model.reach import Reach
-from gradcache._process_group import Group
-from gradcache._refusals.models import allowing_opacus
-from gradcache._state.autocast import without_autocast
+from gradcache._inputs.rows import count, cut
+from gradcache._inputs.splitting import split
+from gradcache._model.inventory import Inventory
+from gradcache._options import Forward
+from gradcache._precision import without_autocast
+from gradcache._random import Randomness
+from gradcache._ranks.communicator import alone
 from gradcache._state.buffers import Buffers
-from gradcache._state.generators import Randomness
-from gradcache._state.weights import Norms
-from gradcache._tower import Forward
+from gradcache._state.weights import WeightWatch
+from gradcache._step import step
 from gradcache.integrations._coupling import CouplingCheck, refuse_coupled_forward
 from gradcache.integrations._extras import needs_extra
 
@@ -62,24 +62,19 @@ def per_example_step(
         rows, is_mean = _count(batch), model.loss_reduction == "mean"
         device = optimizer.params[0].device
         total, coupling = torch.zeros((), device=device), CouplingCheck(loss_fn, is_mean)
-
-        def call(piece: Any) -> Any:
-            leaves, structure = _tree.flatten(piece)
-            inputs = _tree.unflatten(transfer.load(leaves, device, protect=True), structure)
-            return (forward or call_model)(model, inputs)
-
+        encoder = Encoder(model, forward, device)
         pieces = split(batch, micro_batch) if rows else []
         if rows > 1:
             refuse_coupled_forward(
-                lambda order: call(*per_sample.cut(batch, rows, [len(order)], order)),
+                lambda order: encoder.call_on_copy(*cut(batch, rows, [len(order)], order)),
                 max(2, _count(pieces[0])),
-                Randomness(Reach(model, forward).generators, [device]),
+                Randomness(encoder.inventory.generators, [device]),
             )
         for piece in pieces:
-            outputs = call(piece)
+            outputs = encoder.call_on_copy(piece)
             coupling.add(outputs)
             loss = call_loss(loss_fn, outputs)
-            with without_autocast([device.type]):
+            with without_autocast(device.type):
                 loss.backward()
             _require_one_gradient_each(optimizer, _count(piece))
             total = total + loss.detach() * (_count(piece) / rows if is_mean else 1)
@@ -122,8 +117,8 @@ def group_step(
         rows, bound = _count(batch), optimizer.max_grad_norm
         members = _assign(rows, groups, assignment, optimizer.generator)
         for indices in filter(None, members):
-            (records,) = per_sample.cut(batch, rows, [len(indices)], indices)
-            with Group.alone(), allowing_opacus():
+            (records,) = cut(batch, rows, [len(indices)], indices)
+            with alone(), allowing_opacus():
                 losses.append(step(model, split(records, micro_batch), loss_fn, **options))
             for parameter in optimizer.params:  # To Opacus, the group is one sample.
                 grad = parameter.grad
@@ -153,24 +148,25 @@ def _private(model: Any, loss_fn: Any, optimizer: Any, forward: Any) -> Iterator
         )
     if not torch.is_grad_enabled() or not model.training:
         raise UsageError("A private step trains. Call `model.train()`, outside `torch.no_grad()`.")
-    reach, private = Reach(model, forward, loss_fn), set(optimizer.params)
-    for leaf in reach.leaves:
+    inventory, private = Inventory(model, forward, loss_fn), set(optimizer.params)
+    for leaf in inventory.weights:
         if leaf.requires_grad and leaf not in private:
             raise InexactError(
                 f"A trainable tensor of shape {tuple(leaf.shape)} is not in the private optimizer, "
                 "so its gradient would get no noise. Freeze it (use a fixed temperature), or make "
                 "it part of the model before make_private."
             )
-    if any(getattr(module, "max_norm", None) is not None for module in reach.modules):
+    if any(getattr(module, "max_norm", None) is not None for module in inventory.modules):
         raise InexactError(
             "An embedding with `max_norm` rescales the rows that the data names, which would "
             "record them without noise. Leave that option out."
         )
-    buffers, weights = Buffers(reach.modules), Norms(reach.leaves)
+    buffers, weights = Buffers(inventory.modules), WeightWatch(inventory.weights)
+    weights.watch_values(inventory.weights)
     _clear(optimizer)
     try:
         yield
-        if changed := weights.changed():
+        if changed := weights.changed_values():
             raise InexactError(
                 f"The model or the loss wrote to a weight of shape {tuple(changed[0].shape)}, "
                 "which may now record the data without noise. Remove that write, and load the "
@@ -184,7 +180,7 @@ def _private(model: Any, loss_fn: Any, optimizer: Any, forward: Any) -> Iterator
     except BaseException:
         buffers.restore()
         _clear(optimizer)
-        for module in reach.modules:  # What Opacus noted in a forward that got no backward.
+        for module in inventory.modules:  # What Opacus noted in a forward that got no backward.
             vars(module).pop("max_batch_len", None)
             if isinstance(vars(module).get("activations"), list):
                 module.activations = []  # type: ignore[assignment]
@@ -205,7 +201,7 @@ def _without_hooks(model: Any) -> Iterator[None]:
 
 def _count(batch: Any) -> int:
     arrays = [leaf for leaf in _tree.flatten(batch)[0] if getattr(leaf, "shape", ())]
-    return 0 if any(len(array) == 0 for array in arrays) else per_sample.count(batch)
+    return 0 if any(len(array) == 0 for array in arrays) else count(batch)
 
 
 def _assign(rows: int, groups: int, assignment: Tensor | None, generator: Any) -> list[list[int]]:
@@ -243,7 +239,7 @@ def _clear(optimizer: Any) -> None:
 def _clip_and_add(optimizer: Any) -> None:
     """A skipped step clips the per-sample gradients into a sum, which `zero_grad` then keeps."""
     optimizer.signal_skip_step()
-    with without_autocast([optimizer.params[0].device.type]):
+    with without_autocast(optimizer.params[0].device.type):
         optimizer.step()
     optimizer.zero_grad(set_to_none=True)
 
@@ -252,5 +248,5 @@ def _add_noise_and_step(optimizer: Any) -> None:
     """A real step with no further samples, so that an empty batch is noised and counted too."""
     for parameter in optimizer.params:
         parameter.grad_sample = parameter.new_zeros(0, *parameter.shape)
-    with without_autocast([optimizer.params[0].device.type]):
+    with without_autocast(optimizer.params[0].device.type):
         optimizer.step()

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradcache import _tree, cached_loss, split
 from gradcache._arguments import for_each
 from gradcache._errors import InexactError, UsageError
-from gradcache._model.reach import Reach
+from gradcache._model.inventory import Inventory
 from gradcache._options import Forwards, Options
 from gradcache._parallel import ddp
 from gradcache.integrations._extras import needs_extra
@@ -87,7 +87,7 @@ class CachedTrainer(Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         known = {*self.model.parameters(), *self._loss_module.parameters()}
-        for leaf in Reach(self.loss_fn, self._options["forward"]).leaves:
+        for leaf in Inventory(self.loss_fn, self._options["forward"]).weights:
             if leaf not in known and leaf.grad is not None:
                 raise UsageError(
                     f"`loss_fn` or `forward` uses a parameter of shape {tuple(leaf.shape)} that "

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from gradcache._errors import UsageError
-from gradcache._gather import is_process_group
-from gradcache._process_group import Group
+from gradcache._precision import without_autocast
+from gradcache._ranks.communicator import Communicator, SpansRanks
+from gradcache._ranks.gather import is_process_group
 from gradcache.losses import _ranks as ranks
 from gradcache.losses import _stripes as stripes
 from gradcache.losses._batch import Batch
@@ -21,7 +22,6 @@ from gradcache.losses._features import (
     parts,
     prepare,
     score_dtype,
-    without_autocast,
 )
 from gradcache.losses._fused import formulas
 from gradcache.losses._masked import masked_mean
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class ContrastiveLoss(nn.Module):
+class ContrastiveLoss(nn.Module, SpansRanks):
     """A mean over anchors, computed for a few anchors at a time against all candidates.
 
     As it stands this is InfoNCE in one direction. Override `anchor_loss`, `similarity` or `forward`
@@ -90,7 +90,7 @@ class ContrastiveLoss(nn.Module):
         self.distributed = distributed
         self.normalize = normalize
         self.tile_size = tile_size
-        # Checkpoints depend on this name, meaning and shape. FSDP2 refuses 0-d parameters.
+        # Checkpoints depend on this name, meaning and shape. Sharding refuses 0-d parameters.
         self.register_parameter("log_scale", nn.Parameter(torch.zeros(1)) if learnable else None)
         self._set_temperature(self._default_temperature if temperature is None else temperature)
 
@@ -132,7 +132,7 @@ class ContrastiveLoss(nn.Module):
             nn.init.constant_(self.log_scale, -math.log(value))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (group := self._ranks()) is None:
+        if (group := self._communicator()) is None:
             return super().__call__(*args, **kwargs)
         return ranks.on_all(group, super().__call__, *args, **kwargs)
 
@@ -183,7 +183,7 @@ class ContrastiveLoss(nn.Module):
             logit_scale: Replaces 1 / temperature for this call.
             logit_bias: Replaces the bias of a loss that has one.
         """
-        group = self._ranks()
+        group = self._communicator()
         arguments = anchors, candidates, negatives, views, labels, ids, symmetric
         if group is None:
             return self._contrast(None, *arguments, logit_scale, logit_bias)
@@ -191,7 +191,7 @@ class ContrastiveLoss(nn.Module):
 
     def _contrast(
         self,
-        group: Group | None,
+        group: Communicator | None,
         anchors: Features,
         candidates: Features | None,
         negatives: Features | None,
@@ -215,7 +215,8 @@ class ContrastiveLoss(nn.Module):
             may_be_empty=group is not None,
         )
         dtype = score_dtype(side for side in (anchors, candidates, negatives) if side is not None)
-        with without_autocast(device):
+        # Half-precision cosines are too coarse: at a scale of 100, bf16 logits are off by 0.2.
+        with without_autocast(device.type):
             if logit_scale is None:
                 temperature = self._own_temperature(dtype, device)
             else:
@@ -248,11 +249,11 @@ class ContrastiveLoss(nn.Module):
             return f"learnable=True, normalize={self.normalize}"
         return f"temperature={self._fixed_temperature}, normalize={self.normalize}"
 
-    def _ranks(self) -> Group | None:
-        """The ranks that this loss spans. `step` looks for this method by name."""
+    def _communicator(self) -> Communicator | None:
+        """The ranks that this loss spans."""
         if self.distributed is False:
             return None
-        return Group.of(None if self.distributed is True else self.distributed)
+        return Communicator.of(None if self.distributed is True else self.distributed)
 
     def _mean(self, batch: Batch) -> Tensor:
         """The mean over anchors; of a batch that is spread over ranks, this rank's share of it."""

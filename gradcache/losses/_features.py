@@ -1,7 +1,6 @@
 """Anchors and candidates: one tensor, or a tuple of tensors with the embeddings first."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import UsageError
-from gradcache._state.autocast import autocast_dtype
+from gradcache._precision import without_autocast
 
 Features = Tensor | tuple[Tensor, ...]
 
@@ -75,13 +74,6 @@ def score_dtype(sides: Iterable[Features]) -> torch.dtype:
     return reduce(torch.promote_types, (parts(side)[0].dtype for side in sides), torch.float32)
 
 
-def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    """Half-precision cosines are too coarse: at a scale of 100, bf16 logits are off by 0.2."""
-    if autocast_dtype(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
-
-
 def prepare(features: Features, dtype: torch.dtype, normalize: bool) -> Features:
     """Widen to `dtype`, and scale the embeddings (never a mask beside them) to unit length."""
     embeddings, *others = parts(features)
@@ -111,7 +103,7 @@ class _DotProducts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (grad,), (a, b), (needs_a, needs_b) = grads, ctx.saved_tensors, ctx.needs_input_grad
-        with without_autocast(grad.device):
+        with without_autocast(grad.device.type):
             return grad @ b if needs_a else None, grad.T @ a if needs_b else None
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from gradcache._errors import UsageError
-from gradcache._process_group import Group
+from gradcache._ranks.communicator import Communicator, SpansRanks
 from gradcache.losses._ranks import on_all
 
 
-class MatryoshkaLoss(nn.Module):
+class MatryoshkaLoss(nn.Module, SpansRanks):
     """Matryoshka representation learning (Kusupati et al., 2022): a weighted sum over prefixes.
 
     Called like `loss`, which gets the first `dim` features of every embedding, for each of `dims`.
@@ -58,12 +58,12 @@ class MatryoshkaLoss(nn.Module):
         self.loss.temperature = value
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if (group := self._ranks()) is None:
+        if (group := self._communicator()) is None:
             return self._sum(args, kwargs)
         return on_all(group, self._sum, args, kwargs)
 
-    def _ranks(self) -> Group | None:
-        return self.loss._ranks() if hasattr(self.loss, "_ranks") else None
+    def _communicator(self) -> Communicator | None:
+        return self.loss._communicator() if isinstance(self.loss, SpansRanks) else None
 
     def _sum(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         widths = [width for value in (*args, *kwargs.values()) if (width := _width(value))]

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gradcache._errors import UsageError
-from gradcache._gather import agree, shared, total, with_grad
-from gradcache._process_group import Group
+from gradcache._ranks.communicator import Communicator
+from gradcache._ranks.gather import agree, shared, total, with_grad
 from gradcache.losses._batch import Batch
 from gradcache.losses._features import Features, parts
 from gradcache.losses._spread import Spread
@@ -20,17 +20,17 @@ from gradcache.losses._spread import Spread
 _SIDES = ("anchors", "candidates", "negatives")
 
 
-def on_all(group: Group, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def on_all(group: Communicator, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`. If it fails on one rank, however late, it fails on all."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(on_all)(group, function, *args, **kwargs)
-    with group.together():
+    with group.sharing_errors():
         result = function(*args, **kwargs)
         group.meet("the end of a loss")
     return result
 
 
-def mean(group: Group, batch: Batch, share: Callable[[Batch], Tensor]) -> Tensor:
+def mean(group: Communicator, batch: Batch, share: Callable[[Batch], Tensor]) -> Tensor:
     """The whole batch's loss, from `share`, which gives what this rank's anchors add to it."""
     batch = _spread(group, batch)
     assert batch.spread is not None
@@ -40,7 +40,7 @@ def mean(group: Group, batch: Batch, share: Callable[[Batch], Tensor]) -> Tensor
     return total(group, own, ties)
 
 
-def _spread(group: Group, batch: Batch) -> Batch:
+def _spread(group: Communicator, batch: Batch) -> Batch:
     """The batch, with the same token lengths and `requires_grad` on every rank."""
     sides = {name: side for name in _SIDES if (side := getattr(batch, name)) is not None}
     scalars = {"temperature": batch.temperature} | (
@@ -111,7 +111,7 @@ def _padded(side: Features, length: int) -> list[Tensor]:
     ]
 
 
-def _require_equal(group: Group, name: str, bits: tuple[int, ...]) -> None:
+def _require_equal(group: Communicator, name: str, bits: tuple[int, ...]) -> None:
     values = [struct.unpack("d", struct.pack("q", number))[0] for number in bits]
     low, high = min(values), max(values)
     if low < high and not math.isclose(low, high, rel_tol=1e-6):  # Devices may round differently.

@@ -8,23 +8,26 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from gradcache._errors import InexactError
-from gradcache._model.reach import Reach
-from gradcache._process_group import Group
-from gradcache._state.generators import Randomness
+from gradcache._random import Randomness, RandomState
+from gradcache._ranks.communicator import Communicator
 
 
 def recomputed(
-    tile: Callable[[Tensor], Tensor], index: Tensor, hooks: nn.Module | None, group: Group | None
+    tile: Callable[[Tensor], Tensor],
+    index: Tensor,
+    hooks: nn.Module | None,
+    random: Randomness | None,
+    group: Communicator | None,
 ) -> Tensor:
     """`tile(index)`, with gradients for everything it reads, closures included.
 
-    `hooks` is the loss if the tile runs a user's code, which may draw random numbers or keep state.
+    `hooks` is the loss if the tile runs a user's code, which may draw from `random` or keep state.
     If that fails in the backward pass, the other ranks of `group` are told.
     """
-    if hooks is None:
+    if random is None:
         return checkpoint(tile, index, use_reentrant=False, preserve_rng_state=False)
 
-    random = Randomness(Reach(hooks).generators, [index.device])
+    start = random.checkpoint()
     first: Tensor | None = None
 
     def checked(index: Tensor) -> Tensor:
@@ -33,7 +36,7 @@ def recomputed(
             losses = tile(index)
             first = losses.detach().clone()
             return losses
-        with nullcontext() if group is None else group.together(), _rewound(random):
+        with nullcontext() if group is None else group.sharing_errors(), _rewound(random, start):
             losses = tile(index)
             _require_same(first, losses.detach(), type(hooks).__name__)
         return losses
@@ -43,9 +46,9 @@ def recomputed(
 
 
 @contextmanager
-def _rewound(random: Randomness) -> Iterator[None]:
+def _rewound(random: Randomness, start: RandomState) -> Iterator[None]:
     current = random.capture()
-    random.restore(random.start)
+    random.restore(start)
     try:
         yield
     finally:

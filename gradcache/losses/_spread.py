@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from gradcache._gather import gather_rows
-from gradcache._process_group import Group
+from gradcache._ranks.communicator import Communicator
+from gradcache._ranks.gather import gather_rows
 from gradcache.losses._features import Features
 from gradcache.losses._pairs import Matching
 
@@ -16,7 +16,7 @@ from gradcache.losses._pairs import Matching
 class Spread:
     """Each rank's number of rows, for each side."""
 
-    group: Group
+    group: Communicator
     anchors: Sequence[int]
     candidates: Sequence[int]
     negatives: Sequence[int]

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import UsageError
-from gradcache._gather import last_meeting
+from gradcache._model.inventory import Inventory
+from gradcache._precision import without_autocast
+from gradcache._random import Randomness
+from gradcache._ranks.gather import last_meeting
 from gradcache.losses._batch import Batch
-from gradcache.losses._features import Features, describe, parts, take, without_autocast
+from gradcache.losses._features import Features, describe, parts, take
 from gradcache.losses._pairs import Matching, Pairs
 from gradcache.losses._recompute import recomputed
 from gradcache.losses._temperature import running
@@ -65,7 +68,7 @@ def _one_direction(
 
     def stripe(rows: slice, index: Tensor) -> Tensor:
         # Entered here, not by the caller, because the backward pass runs this function too.
-        with without_autocast(index.device), running(loss, batch):
+        with without_autocast(index.device.type), running(loss, batch):
             scores = score(index if matching.has_labels else rows)  # a slice copies nothing
             losses = loss.anchor_loss(scores, Pairs(matching, index if own is None else own[index]))
         _check_shape(loss, "anchor_loss", losses, [len(index)], "one loss for each anchor")
@@ -80,11 +83,12 @@ def _one_direction(
         return stripe(slice(None), index).sum() / count
 
     hooks, group = loss if foreign else None, None if batch.spread is None else batch.spread.group
+    random = Randomness(Inventory(loss).generators, [index.device]) if foreign else None
     losses = []
     for start in range(0, len(index), size):
         rows = slice(start, start + size)
         if torch.is_grad_enabled():
-            losses.append(recomputed(partial(stripe, rows), index[rows], hooks, group))
+            losses.append(recomputed(partial(stripe, rows), index[rows], hooks, random, group))
         else:
             losses.append(stripe(rows, index[rows]))
     return torch.cat(losses).sum() / count

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from gradcache._process_group import Group
+from gradcache._ranks.communicator import Communicator
 
 Parcel = dict[str, Tensor]  # Tensors with one row for each of a rank's candidates.
 _Message = tuple[Tensor, int, int]  # A buffer, the rank whose rows it holds, and the other end.
@@ -31,7 +31,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Ring:
-    group: Group
+    group: Communicator
     counts: Sequence[int]  # The rows of each rank's parcel.
 
     def circulate(
@@ -48,7 +48,7 @@ class Ring:
         """
         group, rank = self.group, self.group.rank
         hops = group.size - 1 if hops is None else hops
-        with group.together():
+        with group.sharing_errors():
             held, coming = ({k: self._buffer(x) for k, x in parcel.items()} for _ in range(2))
             for name, tensor in parcel.items():
                 held[name][: len(tensor)] = tensor

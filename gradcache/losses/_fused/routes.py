@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import is_too_large
-from gradcache.losses._features import without_autocast
+from gradcache._precision import without_autocast
 from gradcache.losses._fused import softmax
 from gradcache.losses._fused.block import Block, Sides
 from gradcache.losses._fused.kernel import MAX_ROWS, Kernel, precision_for
@@ -61,7 +61,7 @@ def choose(block: Block) -> Route:
     if _capturing(kind.device):  # A trial would synchronise, and be recorded in the graph.
         return softmax
     try:
-        with torch.no_grad(), without_autocast(kind.device):
+        with torch.no_grad(), without_autocast(kind.device.type):
             route, reason = _trial(kind)
     except Exception as error:
         if is_too_large(error):  # That says nothing about the kernel: try again next time.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache.losses._features import without_autocast
+from gradcache._precision import without_autocast
 from gradcache.losses._fused import routes, sigmoid, softmax
 from gradcache.losses._fused.block import Block, Sides
 from gradcache.losses._fused.spanning import Spanning
@@ -65,7 +65,7 @@ class _LogSumExps(torch.autograd.Function):
         a, b, scale, rows, columns = ctx.saved_tensors
         block = replace(ctx.block, a=a, b=b, scale=scale)
         route = softmax if torch.is_grad_enabled() else ctx.route  # For second derivatives.
-        with without_autocast(a.device):
+        with without_autocast(a.device.type):
             sums = route.weighted_sums(block, (rows, columns), (weights[0], weights[1]))
             return *_chain(block, *sums), None, None
 
@@ -93,7 +93,7 @@ class _SoftplusSum(torch.autograd.Function):
         a, b, scale, bias, *grads = ctx.saved_tensors
         if torch.is_grad_enabled():  # Second derivatives need the gradient with its graph.
             block = replace(ctx.block, a=a, b=b, scale=scale)
-            with without_autocast(a.device):
+            with without_autocast(a.device.type):
                 logits = scale * a @ b.T + bias
                 everything = slice(0, len(a)), slice(0, len(b))
                 slopes = block.leave_out(logits, *everything, -math.inf).sigmoid()

@@ -1,0 +1,166 @@
+"""Builds the objects of one step from its arguments, and plugs the features into the engine."""
+
+from functools import partial
+from operator import length_hint
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcache._arguments import Arguments
+from gradcache._backward import Backward
+from gradcache._batchnorm import ExactBatchNorm
+from gradcache._cache.cache import Cache
+from gradcache._cache.replay_check import ReplayCheck
+from gradcache._checks.batch_norm import refuse_unseen_batch_norm
+from gradcache._checks.cudnn import note_convolutions
+from gradcache._checks.models import refuse_unsupported
+from gradcache._encoder import Encoder
+from gradcache._engine import Schedule, TwoPass
+from gradcache._inputs.reader import Reader
+from gradcache._memory.kept_graphs import KeptGraphs, parse_memory
+from gradcache._memory.stash import Stash
+from gradcache._model.batch_statistics import may_use_batch_statistics
+from gradcache._model.graphs import Graph, Survey
+from gradcache._objective import Objective
+from gradcache._parallel import find_ranks, take_inventory
+from gradcache._parallel.refusals import refuse_bypassed_wrapper, refuse_replicate
+from gradcache._precision import Precision, autocast_dtype
+from gradcache._ranks.ranks import Ranks
+from gradcache._state.gradients import Gradients
+from gradcache._state.snapshot import State
+from gradcache._state.weights import WeightWatch
+from gradcache._torch.modules import buffers_of
+from gradcache._tower import Tower
+
+
+class Assembly:
+    """The objects of one step. Only the entry points see this; each object gets what it needs.
+
+    Args:
+        is_deferred: The backward pass comes later, inside the user's own.
+        is_rehearsal: The step will be undone, so its values do not matter.
+        keeps_graphs: False drops even the last micro-batch's graph before the loss.
+    """
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        *,
+        is_deferred: bool = False,
+        is_rehearsal: bool = False,
+        keeps_graphs: bool = True,
+    ) -> None:
+        model, _, loss_fn, options = arguments
+        self.is_training, self.is_rehearsal = torch.is_grad_enabled(), is_rehearsal
+        self._is_deferred, self._options = is_deferred, options
+        self.scaler = options.scaler if options.scaler and options.scaler.is_enabled() else None
+        self.ranks = find_ranks(model, options.forward, loss_fn, options.pools_statistics)
+        with self.ranks.preparing_wrappers():
+            self._build_towers(arguments)
+            self._build_schedules(keeps_graphs and self.is_training and not self.ranks.in_lockstep)
+            self.objective = Objective(
+                *(loss_fn, self.towers, self.caches, self.ranks, self.survey, self.weights),
+                takes_tuple=arguments.has_towers,
+                must_be_finite=self.is_training and not (is_rehearsal or self._skips_overflow()),
+                pools_statistics=options.pools_statistics,
+                is_rehearsal=is_rehearsal,
+            )
+
+    def _build_towers(self, arguments: Arguments) -> None:
+        streams, options = arguments.streams(), self._options
+        self.stash = Stash(options.offload)
+        encoders = [Encoder(s.model, s.forward, s.device, take_inventory) for s in streams]
+        readers = []
+        for encoder, stream in zip(encoders, streams, strict=True):
+            refuse_unsupported(encoder.inventory)
+            refuse_bypassed_wrapper(encoder.inventory.weights, self.ranks)
+            refuse_replicate(encoder.inventory.modules)
+            readers.append(Reader(stream.batches, self.stash, encoder.device is not None))
+            encoder.initialize_lazy_modules(readers[-1])
+        inventories = [*(each.inventory for each in encoders), take_inventory(arguments.loss_fn)]
+        self.state = state = State(inventories, filter(None, (e.device for e in encoders)))
+        self.survey, self.weights = Survey(state.weights), WeightWatch(state.weights, state.modules)
+        self._check = ReplayCheck(Precision(state.weights, state.modules), options.check)
+        findings = self.survey, self.weights, self._check.precision, self.ranks
+        self.towers, self.caches = [], []
+        for encoder, reader, stream in zip(encoders, readers, streams, strict=True):
+            inspect = partial(_inspect, encoder, *findings, options.pools_statistics)
+            self.towers.append(Tower(encoder, reader, state, self.ranks, inspect, options.progress))
+            modules, fills = encoder.inventory.modules, self.ranks.in_lockstep
+            self.caches.append(Cache(stream.name, modules, length_hint(reader), self._check, fills))
+
+    def _build_schedules(self, keeps_graphs: bool) -> None:
+        options, state, device = self._options, self.state, self.towers[0].encoder.device
+        self.kept = KeptGraphs(
+            parse_memory(options.memory, device, state.weights),
+            resident=[*state.weights, *buffers_of(state.modules)],
+            device=device,
+            keeps_any=keeps_graphs,
+            writes_weights=self.weights.written,
+        )
+        self.schedules: list[Schedule] = []
+        for index, (tower, cache) in enumerate(zip(self.towers, self.caches, strict=True)):
+            plain = TwoPass(tower, cache, self.kept)
+            if options.pools_statistics and may_use_batch_statistics(tower.encoder.inventory):
+                needs = self.stash, self.ranks, self.survey, self.weights, self._check
+                towers_left = len(self.towers) - index
+                self.schedules.append(ExactBatchNorm(plain, *needs, options.route, towers_left))
+            else:
+                self.schedules.append(plain)
+
+    def _skips_overflow(self) -> bool:
+        """Whether a gradient scaler will detect an overflow itself, and skip the update."""
+        in_float16 = torch.float16 in map(autocast_dtype, self.state.device_types)
+        return (
+            self.scaler is not None
+            or any(wrapper.scales_loss for wrapper in self.ranks.wrappers)
+            or (self._is_deferred and in_float16)
+        )
+
+    @property
+    def proxies(self) -> list[tuple[Tensor, Tensor]]:
+        """Each input that requires a gradient, with the leaf that stands in for it."""
+        return [pair for tower in self.towers for pair in tower.reader.proxies.items()]
+
+    def without_inputs(self, leaves: list[Tensor]) -> list[Tensor]:
+        """Leave out the leaves that are this rank's own data, whose gradient is not averaged."""
+        found = Graph([tensor for pair in self.proxies for tensor in pair], since=0).leaves
+        own = {leaf for leaf in found if not isinstance(leaf, nn.Parameter)}
+        return [leaf for leaf in leaves if leaf not in own]
+
+    def backward(self, gradients: Gradients, frees_shared_graph: bool = False) -> Backward:
+        is_watched = any(wrapper.watches_accumulators for wrapper in self.ranks.wrappers)
+        return Backward(
+            *(self.state, gradients, self.survey, self.weights, self._check),
+            *(self.ranks, self.proxies),
+            frees_shared_graph=frees_shared_graph and not self.ranks.in_lockstep,
+            bypasses_accumulators=self._is_deferred and is_watched,
+        )
+
+    def close(self) -> None:
+        self.kept.clear()
+        self.stash.close()
+
+
+def _inspect(
+    encoder: Encoder,
+    survey: Survey,
+    weights: WeightWatch,
+    precision: Precision,
+    ranks: Ranks,
+    pools_statistics: bool,
+    outputs: list[Any],
+    index: int,
+    began: int,
+) -> None:
+    """Learn what a micro-batch's graph shows, and refuse what would make the gradient wrong."""
+    graph = survey.add(outputs, began)
+    refuse_bypassed_wrapper(graph.leaves, ranks)
+    precision.note_graph(graph.nodes)
+    note_convolutions(encoder.model, graph.nodes)
+    if index == 0:  # A change to a weight that the graph reaches would show in the replay.
+        unreached = (x for x in encoder.inventory.weights if x not in survey.reached)
+        weights.watch_values(x for x in unreached if not ranks.owns(x))
+    elif pools_statistics:
+        refuse_unseen_batch_norm(graph, began)

@@ -1,1 +1,0 @@
-"""Making micro-batches: by rows, by tokens, or as large as fit."""

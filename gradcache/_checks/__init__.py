@@ -1,0 +1,1 @@
+"""Checks that refuse, or warn of, what would make the gradient wrong."""

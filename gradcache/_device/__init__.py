@@ -1,1 +1,0 @@
-"""Getting the most from the device: transfers, spare memory and fewer launches."""

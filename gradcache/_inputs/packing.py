@@ -1,0 +1,178 @@
+"""`split(batch, tokens=N)`: sort by length, pack and trim, and the way back."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcache import _tree
+from gradcache._errors import UsageError
+from gradcache._inputs import rows
+from gradcache._torch.tensors import as_plain_tensors
+
+MASK = "attention_mask"
+_TOKEN_KEYS = {MASK, "input_ids", "token_type_ids", "position_ids", "inputs_embeds"}
+_COPIES = {"to", "cpu", "cuda", "pin_memory", "clone", "contiguous", "detach"}
+_COPIES |= {"long", "int", "bool"}
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where a packed tensor came from."""
+
+    batch: Any
+    key: int  # Tells one call of `split` from another.
+    rows: list[int]
+    width: int = 0  # Before trimming.
+    trimmed_width: int = 0
+    padding: Any = 0  # What was trimmed off.
+
+    def __reduce__(self) -> Any:  # A copy need not bring the whole batch along.
+        return Origin, (None, self.key, self.rows, self.width, self.trimmed_width, self.padding)
+
+
+class Packed(Tensor):
+    """A trimmed tensor that knows its origin, and hands that on to its copies.
+
+    Without it the loss would see sorted rows. So it must survive `.to(device)` and a new container.
+    """
+
+    origin: Origin
+
+    @staticmethod
+    def of(tensor: Tensor, origin: Origin) -> "Packed":
+        packed = tensor.as_subclass(Packed)
+        packed.origin = origin
+        return packed
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with as_plain_tensors():
+            result = func(*args, **(kwargs or {}))
+            origin = origin_of(args[0]) if getattr(func, "__name__", "") in _COPIES else None
+            return result if origin is None else Packed.of(result, origin)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
+
+
+def origin_of(leaf: Any) -> Origin | None:
+    return getattr(leaf, "origin", None) if type(leaf) is Packed else None
+
+
+def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
+    total = rows.count(batch)
+    encodings = list(_encodings(batch))
+    if not encodings:
+        raise UsageError(
+            f"split(tokens=...) takes lengths from a [rows, length] tensor under the key '{MASK}', "
+            "and found none. Tokenize with `padding=True, return_tensors='pt'`, or split by rows."
+        )
+    lengths = torch.stack([_lengths(encoding[MASK]).cpu() for encoding in encodings], dim=1)
+    order = lengths.sum(1).argsort(descending=True, stable=True)
+    sizes = list(_sizes(lengths[order].tolist(), tokens, most_rows or total))
+    paddings = [_paddings(encoding) for encoding in encodings]
+    pieces = rows.cut(batch, total, sizes, order.tolist())
+    key = time.perf_counter_ns()
+    for index, (piece, members) in enumerate(zip(pieces, order.split(sizes), strict=True)):
+        widths = lengths[members].amax(0).tolist()
+        origin = Origin(batch, key, members.tolist())
+        pieces[index] = _trim(piece, origin, iter(zip(widths, paddings, strict=True)))
+    return pieces
+
+
+def _is_encoding(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and isinstance(value.get(MASK), Tensor)
+        and value[MASK].dim() == 2
+    )
+
+
+def _encodings(value: Any) -> Iterator[Mapping[str, Any]]:
+    if _is_encoding(value):
+        yield value
+    else:
+        for child in (_tree.contents_of(value) or ((), ()))[1]:
+            yield from _encodings(child)
+
+
+def _lengths(mask: Tensor) -> Tensor:
+    """Up to the last real token. Padding on the left stays: without it, positions would shift."""
+    positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
+    return ((mask != 0) * positions).amax(1).clamp(min=1)
+
+
+def _paddings(encoding: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries to trim, with their padding. A feature may be as wide as the mask by chance."""
+    is_padding, found = encoding[MASK] == 0, {}
+    for key, value in encoding.items():
+        if isinstance(value, Tensor) and value.shape[:2] == is_padding.shape:
+            padding = value.detach()[is_padding.to(value.device)].flatten()
+            if key in _TOKEN_KEYS or (padding == padding[:1]).all():
+                found[key] = padding[0].item() if len(padding) else 0
+    return found
+
+
+def _sizes(lengths: list[list[int]], tokens: int, most_rows: int) -> Iterator[int]:
+    """Fill each micro-batch, unless the next rows are so much shorter that a new one is cheaper."""
+    overhead = tokens // 16  # What a further micro-batch is taken to cost.
+    size, widths = 0, lengths[0]
+    for index, row in enumerate(lengths):
+        wider = list(map(max, widths, row))
+        room = min(tokens // sum(wider), most_rows) - size
+        waste = (sum(wider) - sum(row)) * min(room, len(lengths) - index)
+        if size and (room < 1 or waste > overhead):
+            yield size
+            size, wider = 0, row
+        size, widths = size + 1, wider
+    yield size
+
+
+def _trim(value: Any, origin: Origin, trims: Iterator[tuple[int, dict[str, Any]]]) -> Any:
+    contents = _tree.contents_of(value)
+    if contents is None:
+        return value
+    keys, children = contents
+    if not _is_encoding(value):
+        return _tree.build(type(value), keys, [_trim(child, origin, trims) for child in children])
+    width, paddings = next(trims)
+    trimmed = dict(value)
+    for key, padding in paddings.items():
+        own = replace(origin, width=value[key].shape[1], trimmed_width=width, padding=padding)
+        trimmed[key] = Packed.of(value[key][:, :width].contiguous(), own)
+    return _tree.build(type(value), keys, list(trimmed.values()))
+
+
+def untrimmed(items: list[Any], origins: Mapping[int, Origin]) -> list[Any]:
+    """A packed micro-batch's items, with their padding put back."""
+    items = list(items)
+    for position, origin in origins.items():
+        trimmed = items[position].detach()
+        shape = len(trimmed), origin.width, *trimmed.shape[2:]
+        items[position] = trimmed.new_full(shape, origin.padding)
+        items[position][:, : trimmed.shape[1]] = trimmed
+    return items
+
+
+def original_order(origins: Sequence[Origin]) -> Tensor:
+    """Where each row is among the packed ones. Several batches follow one another."""
+    starts: dict[int, int] = {}
+    keys = [(starts.setdefault(o.key, len(starts)), row) for o in origins for row in o.rows]
+    return torch.tensor(sorted(range(len(keys)), key=keys.__getitem__))
+
+
+def whole_batch(batches: Sequence[Any]) -> Any:
+    """The batch of which these are all the packed pieces, or None."""
+    origins = [origin for batch in batches for origin in _origins(batch)[:1]]
+    if len(origins) < len(batches) or len({origin.key for origin in origins}) != 1:
+        return None
+    whole, total = origins[0].batch, sum(len(origin.rows) for origin in origins)
+    return whole if whole is not None and total == rows.count(whole) else None
+
+
+def _origins(batch: Any) -> list[Origin]:
+    return [origin for leaf in _tree.flatten(batch)[0] if (origin := origin_of(leaf))]

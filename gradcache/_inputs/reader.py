@@ -1,0 +1,122 @@
+"""Reads the user's micro-batches once, and keeps them for the replay."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from operator import length_hint
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcache import _tree
+from gradcache._errors import UsageError
+from gradcache._inputs.packing import Origin, Packed, origin_of
+from gradcache._inputs.refills import without_refills
+from gradcache._memory.stash import Stash, Stored
+from gradcache._torch import cudagraphs
+
+
+class MicroBatch:
+    """One micro-batch, flattened into its items, and how it was cut from the whole batch."""
+
+    def __init__(
+        self, stream: int, index: int, flat: _tree.Flat, origins: dict[int, Origin]
+    ) -> None:
+        self.index, self.origins = index, origins  # Origins are those of its packed items.
+        self._items, self.structure = flat
+        self._arrived: list[Any] | None = None
+        self.shapes = tuple(
+            [x.shape for x in self._items if isinstance(x, Tensor) and not x.is_nested]
+        )
+        self.kind: Hashable = stream, self.shapes  # Graphs of one kind usually have one size.
+        self.elements = sum(map(torch.Size.numel, self.shapes))
+
+    @property
+    def rows(self) -> int | None:
+        """The largest leading size among its tensors."""
+        return max((shape[0] for shape in self.shapes if shape), default=None)
+
+    def load(self) -> list[Any]:
+        """Its items, fetched from the stash if they wait there."""
+        if self._arrived is not None:
+            items, self._arrived = self._arrived, None
+            return items
+        if Stored not in map(type, self._items):
+            return self._items
+        loaded = {item: item.load() for item in self._items if type(item) is Stored}
+        return [loaded[item] if type(item) is Stored else item for item in self._items]
+
+    def whole(self) -> Any:
+        """The micro-batch as the user made it."""
+        return _tree.unflatten(self.load(), self.structure)
+
+    def put_away(self, stash: Stash, has_device: bool) -> None:
+        """Move its tensors to the stash. One from a device needs a device to go back to."""
+        stored: dict[int, Stored] = {}
+        for item in self._items:
+            is_data = isinstance(item, Tensor) and not item.requires_grad and id(item) not in stored
+            if is_data and (type(item) is Tensor if item.is_cpu else has_device):
+                stored[id(item)] = stash.put(item, compact=False)
+        # The next `load` takes the originals, rather than fetch what was just put away.
+        self._arrived, self._items = self._items, [stored.get(id(x), x) for x in self._items]
+
+    def drop_originals(self) -> None:
+        self._arrived = None
+
+    def release(self) -> None:
+        self._items = []
+
+
+class Reader:
+    """One stream of micro-batches.
+
+    An input that requires a gradient is replaced by a proxy, a leaf with the same values. Whatever
+    made the input is then backpropagated once, after all replays.
+    """
+
+    def __init__(self, source: Iterable[Any], stash: Stash, has_device: bool) -> None:
+        self.batches: list[MicroBatch] = []  # Those read so far.
+        self.proxies: dict[Tensor, Tensor] = {}
+        self.is_in_memory = isinstance(source, (list, tuple, range))
+        self._length = length_hint(source)
+        if cudagraphs.in_use() and self.is_in_memory:
+            source = cudagraphs.rescue_inputs(source)
+        self._source, self._stash, self._has_device = source, stash, has_device
+        self._unread: Iterator[Any] | None = None
+
+    def __length_hint__(self) -> int:
+        return len(self.batches) if len(self.batches) > self._length else self._length
+
+    def read(self, put_away: bool = True) -> Iterator[MicroBatch]:
+        """All micro-batches. With `put_away`, those that a loader makes wait in the stash."""
+        yield from self.batches[:]
+        put_away = put_away and not self.is_in_memory
+        if self._unread is None:
+            self._unread = without_refills(self._source) if put_away else iter(self._source)
+        for given in self._unread:
+            batch = self._record(given)
+            del given
+            if put_away:
+                batch.put_away(self._stash, self._has_device)
+            yield batch
+            batch.drop_originals()
+        if not self.batches:
+            raise UsageError(
+                "There are no micro-batches. Pass at least one. A generator is empty the second "
+                "time it is read, so make a new one for each step."
+            )
+
+    def _record(self, given: Any) -> MicroBatch:
+        flat, origins = _tree.flatten(given), {}
+        for position, item in enumerate(flat.items):
+            if type(item) is Packed and (origin := origin_of(item)):
+                origins[position] = origin
+                flat.items[position] = item = item.as_subclass(Tensor)
+            if isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled():
+                flat.items[position] = self.proxies.setdefault(item, item.detach().requires_grad_())
+        if self.batches and bool(origins) != bool(self.batches[0].origins):
+            raise UsageError(
+                "Only some micro-batches come from split(tokens=...), so the order of the rows is "
+                "lost. Pass its tensors as they are, and prepare them in `forward=`."
+            )
+        self.batches.append(MicroBatch(id(self), len(self.batches), flat, origins))
+        return self.batches[-1]

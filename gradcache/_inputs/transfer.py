@@ -1,0 +1,128 @@
+"""Micro-batches wait where the user left them, and go to the device one at a time."""
+
+import copy
+from collections import deque
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradcache._memory.download import PINNED_BYTES, PINNED_COUNT
+from gradcache._torch.tensors import is_plain
+
+_MOST_AHEAD = 2**22  # Bytes. After a larger micro-batch, the next is not loaded ahead.
+
+
+class Waiting(Protocol):
+    """Something with items to put on the device, such as a micro-batch."""
+
+    def load(self) -> list[Any]: ...
+
+
+W = TypeVar("W", bound=Waiting)
+
+
+def feed(
+    batches: Iterable[W], device: torch.device | None, read_only: Container[W] | None = None
+) -> Iterator[tuple[W, list[Any]]]:
+    """Each micro-batch with its items on the device. The caller empties the list after use.
+
+    One that is not in `read_only` comes as a copy, since the model may write to it. With None,
+    nothing is copied.
+    """
+    if device is not None and has_copy_stream(device):
+        return _feed_ahead(batches, device, read_only)
+    return ((batch, load(batch.load(), device, _protects(batch, read_only))) for batch in batches)
+
+
+def _protects(batch: W, read_only: Container[W] | None) -> bool:
+    return read_only is not None and batch not in read_only
+
+
+def has_copy_stream(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def load(items: list[Any], device: torch.device | None, protect: bool) -> list[Any]:
+    if len(items) == 1:
+        return [_load(items[0], device, protect)]
+    loaded: dict[int, Any] = {}  # A tensor that appears twice stays one tensor.
+    for item in items:
+        if id(item) not in loaded:
+            loaded[id(item)] = _load(item, device, protect)
+    return [loaded[id(item)] for item in items]
+
+
+def _load(item: Any, device: torch.device | None, protect: bool) -> Any:
+    if isinstance(item, Tensor):
+        if device is None or item.device == device:
+            return item.clone() if protect else item
+        # Towards the host a copy must block, or its target would be read before it is written.
+        return item.to(device, non_blocking=device.type == "cuda")
+    if hasattr(item, "__array_interface__"):  # NumPy arrays and images keep no count of writes.
+        return copy.copy(item)
+    if hasattr(item, "to") and not isinstance(item, (nn.Module, type)):  # A graph batch, say.
+        return copy.copy(item) if device is None else copy.copy(item).to(device)
+    return item
+
+
+def _feed_ahead(
+    batches: Iterable[W], device: torch.device, read_only: Container[W] | None
+) -> Iterator[tuple[W, list[Any]]]:
+    """Copy the next micro-batch on a side stream while the device computes on this one.
+
+    Targets are allocated on the main stream, and a copy waits for the work queued before it. So
+    however far the host runs ahead, the device holds two inputs, or one if they are large. The host
+    waits only when it is so far ahead that the copies to come would pin too much of its memory.
+    """
+    main, side = torch.accelerator.current_stream(device), torch.Stream(device)
+    ready = None
+    queued: deque[tuple[Any, int]] = deque()  # Each copy's event, and the bytes that it pins.
+    try:
+        for batch in batches:
+            while len(queued) > PINNED_COUNT and sum(size for _, size in queued) > PINNED_BYTES:
+                queued.popleft()[0].synchronize()
+            main.wait_stream(side)  # For `ready`, whose copy is the only one under way.
+            upcoming = (
+                batch,
+                _start_copy(batch.load(), _protects(batch, read_only), device, main, side),
+            )
+            size = sum(item.nbytes for item in upcoming[1] if is_plain(item))
+            queued.append((side.record_event(), size))
+            while queued and queued[0][0].query():
+                queued.popleft()
+            if ready is not None:
+                yield ready
+            ready = upcoming
+            if size > _MOST_AHEAD and read_only is not None:
+                main.wait_stream(side)
+                yield ready
+                ready = None
+    finally:
+        main.wait_stream(side)  # Also before an abandoned target is freed.
+    if ready is not None:
+        yield ready
+
+
+def _start_copy(
+    items: list[Any], protect: bool, device: torch.device, main: Any, side: Any
+) -> list[Any]:
+    sources = {id(item): item for item in items if _is_plain_host_tensor(item)}
+    others = iter(load([x for x in items if id(x) not in sources], device, protect))
+    targets = {key: torch.empty_like(item, device=device) for key, item in sources.items()}
+    side.wait_stream(main)
+    with side:
+        for key, item in sources.items():
+            # Through `.data`, or the copy would count as a write by the model.
+            targets[key].data.copy_(_pinned(item), non_blocking=True)
+    return [targets[id(item)] if id(item) in sources else next(others) for item in items]
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """Always a copy: the device reads it later, when the user may have refilled their buffer."""
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
+def _is_plain_host_tensor(item: Any) -> bool:
+    return is_plain(item) and item.is_cpu and not item.requires_grad

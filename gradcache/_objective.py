@@ -1,0 +1,72 @@
+"""Calls the user's loss on the joined outputs, once it is known that its gradient can be right."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradcache._cache.cache import Cache, columns_of
+from gradcache._calling import call_loss
+from gradcache._checks.batch_norm import refuse_local_batch_norm
+from gradcache._checks.moving_weights import refuse_moving_weights, warn_of_moving_weights
+from gradcache._checks.outputs import OutputCheck
+from gradcache._checks.side_channels import refuse_side_channels
+from gradcache._errors import UsageError, blaming_the_loss
+from gradcache._joining import find_layouts
+from gradcache._model.graphs import Survey
+from gradcache._ranks.ranks import Ranks
+from gradcache._state.weights import WeightWatch
+from gradcache._torch.autograd import clock
+from gradcache._tower import Tower
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The loss as a function of the caches."""
+
+    loss_fn: Callable[..., Tensor]
+    towers: list[Tower]
+    caches: list[Cache]
+    ranks: Ranks
+    survey: Survey
+    weights: WeightWatch
+    takes_tuple: bool  # Whether the loss gets one argument for each tower.
+    must_be_finite: bool
+    pools_statistics: bool
+    is_rehearsal: bool
+
+    def __call__(self) -> Tensor:
+        layouts = list(map(find_layouts, self.towers, self.caches))
+        began, ranks = clock(), self.ranks
+        outputs = tuple(map(Cache.join, self.caches, layouts))
+        moved = self.weights.find_moved()
+        if self.is_rehearsal:
+            refuse_moving_weights(moved, 'split(batch, "auto")')
+        warn_of_moving_weights(moved, self.towers[0].encoder.model)
+        check = OutputCheck(columns_of(self.caches), self.must_be_finite)
+        if ranks.communicator:  # Look before the loss spreads one rank's NaN to all.
+            check.conclude()
+            ranks.meet("the loss")
+        for wrapper in ranks.wrappers:
+            wrapper.before_loss()
+        with blaming_the_loss():
+            loss = call_loss(self.loss_fn, outputs if self.takes_tuple else outputs[0])
+        check.conclude(loss)
+        if self.towers[0].is_training:
+            self._check_graph(loss, began)
+        ranks.meet("the loss's gradient")
+        return loss
+
+    def _check_graph(self, loss: Tensor, began: int) -> None:
+        if not loss.requires_grad:
+            raise UsageError(
+                "The loss does not depend on anything trainable. Look for frozen parameters, "
+                "and for `.detach()`, `.item()` or `torch.no_grad()` in the model or the "
+                "loss. To evaluate without gradients, call `step` under `torch.no_grad()`."
+            )
+        graph = self.survey.add([loss], began)
+        for wrapper in self.ranks.wrappers:
+            wrapper.check_loss(graph)
+        if self.ranks.communicator and self.pools_statistics:
+            refuse_local_batch_norm(graph, began)
+        refuse_side_channels(graph.borrowed, self.towers, columns_of(self.caches), began)

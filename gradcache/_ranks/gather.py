@@ -1,0 +1,196 @@
+"""`gather`, and the other collectives that autograd can see through.
+
+One convention holds for all: the objective is the mean, over ranks, of what each rank calls
+`backward` on. So the mean of the ranks' gradients, which the wrappers take, is one process's.
+
+Autograd runs a device's nodes in the reverse of the order in which they were made. Collectives in
+the backward pass therefore pair up, provided that each is in every rank's graph.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from gradcache._errors import UsageError
+from gradcache._ranks.communicator import Communicator
+
+
+def gather(tensor: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:
+    """The rows of all ranks, rank after rank. Without a process group, `tensor` itself.
+
+    Ranks may hold different numbers of rows, or none. If each computes the same loss from the
+    result and calls `backward`, the mean of their gradients is the gradient of one process.
+
+    >>> gather(torch.arange(3))
+    tensor([0, 1, 2])
+
+    Args:
+        tensor: `[rows, ...]`, of any dtype. All ranks must agree in everything but `rows`.
+        group: The ranks to gather from; by default all.
+    """
+    if group is not None and not is_process_group(group):
+        raise UsageError(
+            f"`group` must be a process group that this rank belongs to, but got {group!r}. Leave "
+            "it out to gather from all ranks."
+        )
+    ranks = Communicator.of(group)
+    if ranks is None:
+        _check_rows(tensor)
+        return tensor
+    with ranks.sharing_errors():
+        _check_rows(tensor)
+        form = f"{tensor.dtype} rows of shape {list(tensor.shape[1:])}"
+        wants_grad = tensor.requires_grad and torch.is_grad_enabled()
+        counts, wanted = agree(ranks, "gather", form, len(tensor), wants_grad)
+    return gather_rows(ranks, with_grad(tensor) if any(wanted) else tensor, counts)
+
+
+def is_process_group(value: object) -> bool:
+    return dist.is_available() and isinstance(value, dist.ProcessGroup)
+
+
+def agree(group: Communicator, place: str, form: str, *numbers: int) -> list[tuple[int, ...]]:
+    """Each number's value on all ranks, once these are known to describe their input as `form`."""
+    form += "" if torch.is_grad_enabled() else ", under no_grad"
+    codes, *values = zip(*group.meet(place, zlib.crc32(form.encode()), *numbers), strict=True)
+    if len(set(codes)) == 1:
+        return values
+    forms: list[Any] = [None] * group.size
+    with group.communicating():
+        dist.all_gather_object(forms, form, group.group)
+    other = next(rank for rank, code in enumerate(codes) if code != codes[0])
+    raise group.known(
+        UsageError(
+            f"The ranks disagree at {place}. Rank 0 has {forms[0]}; rank {other} has "
+            f"{forms[other]}. Make the same call on all: only the number of rows may differ."
+        )
+    )
+
+
+def with_grad(tensor: Tensor) -> Tensor:
+    """Where one rank needs a gradient, all must take part in the backward pass."""
+    return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+def gather_rows(group: Communicator, tensor: Tensor, counts: Sequence[int]) -> Tensor:
+    """`gather`, for ranks that already agree on the form, on `counts` and on `requires_grad`."""
+    return _Gather.apply(tensor, group, counts)
+
+
+def shared(group: Communicator, value: Tensor) -> Tensor:
+    """A value that all ranks hold, whose gradient is averaged over them."""
+    return _Shared.apply(value, group) if value.requires_grad else value
+
+
+def total(group: Communicator, share: Tensor, ties: Sequence[Tensor]) -> Tensor:
+    """The sum of the ranks' shares. Its backward pass reaches `ties`, even if `share` does not."""
+    if any(wanted for (wanted,) in group.meet("the sum of a loss", share.requires_grad)):
+        return _Total.apply(with_grad(share), group, *ties)
+    return group.sum_(share.clone())
+
+
+def last_meeting(group: Communicator, inputs: Sequence[Tensor]) -> Tensor:
+    """One of the `ties` for `total`. The ranks meet when their backward passes reach this node.
+
+    That is after every node that is made later, so an error in any of those reaches all ranks.
+    """
+    return _LastMeeting.apply(group, inputs[0].new_zeros((), requires_grad=True), *inputs)
+
+
+def _check_rows(tensor: object) -> None:
+    if not isinstance(tensor, Tensor) or not tensor.ndim:
+        found = "a 0-d tensor" if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
+        raise UsageError(
+            f"`gather` takes one tensor of shape [rows, ...], but got {found}. Gather each tensor "
+            "by itself, and a single number as `number[None]`."
+        )
+
+
+def _summed(group: Communicator, place: str, grad: Tensor | None, like: Tensor) -> Tensor | None:
+    """The sum of the ranks' gradients; None if none has one."""
+    with group.sharing_errors():
+        if torch.is_grad_enabled():
+            raise UsageError(
+                "Second derivatives do not pass between ranks. Leave out `create_graph=True`, or "
+                "give the loss `distributed=False` and this rank's rows."
+            )
+        wide = like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+        if grad is not None:
+            wide.copy_(grad)
+        answers = group.meet(f"the backward pass of {place}", grad is not None)
+    return group.sum_(wide) if any(has_grad for (has_grad,) in answers) else None
+
+
+def _outline(ctx: Any, group: Communicator, output: Tensor) -> Tensor:
+    """Note what `_summed` needs, without keeping `output`."""
+    ctx.set_materialize_grads(False)
+    ctx.group, ctx.like = group, output.new_empty(()).expand(output.shape)
+    return output
+
+
+class _Gather(torch.autograd.Function):
+    """Forward, all ranks' rows. Backward, this rank's rows of the sum of their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Communicator, counts: Sequence[int]) -> Tensor:
+        start = sum(counts[: group.rank])
+        ctx.own = slice(start, start + len(tensor))
+        with group.sharing_errors():  # Memory may run out, so it is taken before the ranks meet.
+            padded = tensor.new_zeros(max(counts), *tensor.shape[1:])
+            padded[: len(tensor)] = tensor
+            parts = tensor.new_empty(group.size, *padded.shape)
+            group.meet("the transfer of gathered rows")
+        if padded.numel():
+            with group.communicating():  # As bytes, because no back end takes every dtype.
+                slots = [part.view(-1).view(torch.uint8) for part in parts]
+                dist.all_gather(slots, padded.view(-1).view(torch.uint8), group.group)
+        rows = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        return _outline(ctx, group, rows)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, None]:
+        grad = _summed(ctx.group, "gather", grads[0], ctx.like)
+        return None if grad is None else grad[ctx.own].to(ctx.like.dtype, copy=True), None, None
+
+
+class _Shared(torch.autograd.Function):
+    """The identity, whose gradient is averaged over the ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, group: Communicator) -> Tensor:
+        return _outline(ctx, group, value.clone())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None]:
+        grad = _summed(ctx.group, "a temperature or bias", grads[0], ctx.like)
+        return None if grad is None else grad / ctx.group.size, None
+
+
+class _Total(torch.autograd.Function):
+    """The sum over the ranks, in both directions."""
+
+    @staticmethod
+    def forward(ctx: Any, share: Tensor, group: Communicator, *ties: Tensor) -> Tensor:
+        return _outline(ctx, group, group.sum_(share.clone()))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad = _summed(ctx.group, "a loss", grads[0], ctx.like)
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+class _LastMeeting(torch.autograd.Function):
+    """Computes nothing. Its backward pass waits for all ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Communicator, *inputs: Tensor) -> Tensor:
+        return _outline(ctx, group, inputs[0].clone())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
+        ctx.group.meet("the end of a loss's backward pass")
+        return (None,) * len(ctx.needs_input_grad)

@@ -1,1 +1,0 @@
-"""What would give a wrong gradient, and is refused."""

@@ -1,0 +1,1 @@
+"""The private members of torch that gradcache relies on. Check these after upgrading torch."""

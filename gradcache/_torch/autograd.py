@@ -1,0 +1,61 @@
+"""Questions about autograd's nodes and hooks."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+# Autograd numbers the nodes that a thread makes. The clock shows the number of the next one.
+clock: Callable[[], int] = torch.autograd._get_sequence_nr
+in_functional_transform = torch._C._are_functorch_transforms_active
+
+
+def made_at(node: Any) -> int:
+    """What the clock showed when this node was made."""
+    return node._sequence_nr()
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def result_shape(node: Any) -> tuple[int, ...]:
+    return tuple(node._input_metadata[0].shape)
+
+
+def took_batch_statistics(node: Any) -> bool:
+    return "BatchNorm" in node.name() and getattr(node, "_saved_training", False)
+
+
+def hook_tables(leaf: Tensor) -> list[dict[int, Any]]:
+    """The dictionaries in which autograd looks for this leaf's hooks, unless they are empty."""
+    return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    """From inside a backward pass: call this when the pass, and its other callbacks, are done."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def saved_tensors(node: Any) -> Iterator[Any]:
+    """What a node keeps for its backward pass, unless that is packed by a hook."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        with suppress(RuntimeError):  # A tensor that was overwritten is the backward's to report.
+            raw = getattr(node, f"_raw_saved_{name}")
+            raws = raw if isinstance(raw, tuple) else [raw]
+            # Unpacking under a hook would set off a checkpoint's recomputation.
+            if all(getattr(each, "unpack_hook", None) is None for each in raws):
+                is_custom = hasattr(node, "apply")
+                saved = getattr(node, "saved_tensors" if is_custom else f"_saved_{name}")
+                yield from saved if isinstance(saved, tuple) else [saved]
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    prefix = "_raw_saved_"
+    return [name.removeprefix(prefix) for name in dir(kind) if name.startswith(prefix)]

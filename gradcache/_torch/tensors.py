@@ -1,0 +1,76 @@
+"""Questions about a tensor's kind and its memory."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # In here, subclasses override nothing.
+copy_on_write = torch._lazy_clone
+norms = torch._foreach_norm
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a tensor that a dtype, a shape, strides and bytes describe in full."""
+    return (
+        type(value) is Tensor
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )
+
+
+def version(tensor: Tensor) -> int:
+    """A count that goes up with every write in place, except those through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def storage_key(tensor: Tensor) -> int:
+    """A number that is equal for a tensor and its views, while they are alive."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its storage is gone, as a whole parameter's is once a wrapper has sharded it."""
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a distributed tensor, or all of any other, without a graph."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """The same values as `nbytes` bytes in a row from `data_ptr()`. A copy only if need be."""
+    if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+        return tensor.clone()
+    covered = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != covered:
+            return tensor.clone()
+        covered *= size
+    return tensor
+
+
+def fetch(values: Sequence[Tensor]) -> list[Any]:
+    """Bring numbers and vectors to the host as Python's, in one transfer from each device."""
+    fetched = {
+        device: iter(torch.cat([x.reshape(-1) for x in values if x.device == device]).tolist())
+        for device in {value.device for value in values}
+    }
+    return [
+        list(islice(fetched[x.device], len(x))) if x.dim() else next(fetched[x.device])
+        for x in values
+    ]

@@ -1,0 +1,59 @@
+"""Makes a step take effect as a whole or not at all: invariant 3."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from gradcache._ranks.ranks import Ranks
+from gradcache._state.gradients import Gradients
+from gradcache._state.snapshot import Snapshot, State
+from gradcache._torch import cudagraphs
+
+
+class Transaction:
+    """The gradients, buffers, modes and random generators as they were when it was opened."""
+
+    def __init__(self, state: State) -> None:
+        self.gradients = Gradients()
+        self._state, self._opening = state, Snapshot(state)
+        self._spare = [self._opening]
+
+    def snapshot(self) -> Snapshot:
+        """The present state. The first call must come before any change, and copies nothing."""
+        return self._spare.pop() if self._spare else Snapshot(self._state)
+
+    def roll_back(self) -> None:
+        self.gradients.restore()
+        self._opening.restore()
+
+
+@contextmanager
+def open_transaction(
+    state: State,
+    ranks: Ranks,
+    watched: Iterable[Tensor] = (),
+    diverted: Iterable[Tensor] = (),
+    undo: bool = False,
+) -> Iterator[Transaction]:
+    """Suspend the wrappers, and roll back after an error, or in any case with `undo`.
+
+    The gradients of `watched` leaves are added to. Those of `diverted` leaves start from nothing.
+    """
+    transaction = None
+    with ranks.suspending_wrappers(), cudagraphs.marking_steps():
+        try:
+            with ranks.sharing_errors():  # These copies can run out of memory.
+                transaction = Transaction(state)
+                transaction.gradients.divert(diverted)
+                transaction.gradients.watch(watched)
+            if torch.is_grad_enabled():  # What autocast cached under `no_grad` may have no graph.
+                torch.clear_autocast_cache()
+            yield transaction
+        except BaseException:
+            undo = True
+            raise
+        finally:
+            if undo and transaction is not None:
+                transaction.roll_back()
