@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from gradcache import GradCacheError, split, step
-from tests.batchnorm.conftest import traced
-from tests.batchnorm.test_layers import block, norm
-from tests.reference import (
+from tests.support.faults import assert_every_fault_is_undone
+from tests.support.models import block, norm
+from tests.support.reference import (
     Apply,
     assert_full_batch,
     assert_matches,
@@ -23,7 +23,7 @@ from tests.reference import (
     data,
     mlp,
 )
-from tests.test_rollback import assert_every_fault_is_undone
+from tests.support.routes import traced
 
 
 class Reverse(torch.autograd.Function):

@@ -10,11 +10,11 @@ import pytest
 import torch
 import torchvision
 
-from examples._measure import peak_bytes
 from gradcache import GradCacheError, split, step
 from gradcache._stash import Stash
-from tests.batchnorm.test_layers import block
-from tests.reference import assert_full_batch, assert_same, coupled, data, mlp
+from tests.support.measure import peak_bytes
+from tests.support.models import block
+from tests.support.reference import assert_full_batch, assert_same, coupled, data, mlp
 
 
 def test_with_files_a_resnet_takes_the_memory_of_two_samples(tmp_path):

@@ -12,8 +12,8 @@ from transformers import ResNetConfig, ResNetModel
 
 from gradcache import split, step
 from gradcache.losses import NTXentLoss
-from tests.batchnorm.conftest import traced
-from tests.reference import assert_same, coupled, data
+from tests.support.reference import assert_same, coupled, data
+from tests.support.routes import traced
 
 models = torchvision.models
 NETWORKS = {

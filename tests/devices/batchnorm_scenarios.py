@@ -1,42 +1,14 @@
 """What exact BatchNorm must do on any device. The toy device and CUDA both run `SCENARIOS`."""
 
 import copy
-import tempfile
-import warnings
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from unittest import mock
 
 import torch
 from torch import nn
 
 import gradcache
-from gradcache._batchnorm import segments, tracing
-from gradcache._batchnorm.tape import Untraceable
 from tests.devices.scenarios import copy_to_host
-from tests.reference import Apply, assert_close, assert_same, coupled, data
-
-WAYS = ("segments", "files", "fewer cuts", "sweeps")
-
-
-@contextmanager
-def taking(way):
-    """Options for `step`, under which it takes this way and no other."""
-
-    def refuse(tower):
-        raise Untraceable("the test says so")
-
-    stride = (lambda *_: (2, 0)) if way == "fewer cuts" else segments.choose_stride
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        mock.patch.object(segments, "choose_stride", stride),
-        mock.patch.object(tracing, "_refuse_hooks", refuse) if way == "sweeps" else nullcontext(),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("error", "Exact BatchNorm cannot trace")
-        warnings.filterwarnings("ignore", ".*the test says so")
-        yield {"offload": directory} if way == "files" else {}
-        assert not list(Path(directory).iterdir())
+from tests.support.reference import Apply, assert_close, assert_same, coupled, data
+from tests.support.routes import taking
 
 
 def residual(width=6, dropout=0.0):

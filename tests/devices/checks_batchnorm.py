@@ -1,17 +1,15 @@
 """Exact BatchNorm on the toy device: its results, and what the meter shows."""
 
 import gradcache
-from tests.devices.backend import DEVICE, meter
 from tests.devices.batchnorm_scenarios import (
-    WAYS,
     dropout_gets_the_gradient_of_its_masks,
     equals_the_full_batch_on_the_host,
     residual,
-    taking,
 )
-from tests.devices.checks_stash import downloading
-from tests.devices.streams import prefetching
-from tests.reference import data
+from tests.support.reference import data
+from tests.support.routes import WAYS, taking
+from tests.support.toy_device import DEVICE, meter
+from tests.support.toy_streams import downloading, prefetching
 
 WIDTH, ROWS = 500, 16
 

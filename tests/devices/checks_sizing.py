@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from gradcache import GradCacheError, split, step
-from tests.devices.backend import DEVICE, meter
 from tests.devices.scenarios import copy_to_host, unchanged
-from tests.reference import Apply, assert_same, coupled, data, mlp
+from tests.support.reference import Apply, assert_same, coupled, data, mlp
+from tests.support.toy_device import DEVICE, meter
 
 
 @contextmanager

@@ -1,66 +1,14 @@
 """The stash on the toy device, with downloads that arrive as late as real ones may."""
 
 import tempfile
-import weakref
-from contextlib import closing, contextmanager
-from types import SimpleNamespace
+from contextlib import closing
 from unittest import mock
 
 import torch
 
-from gradcache._stash import Stash, download, stash
-from tests.devices.backend import DEVICE, meter, on_host
-
-
-class LateStream:
-    """Pinned memory holds NaN until the stream has run as far as its copy."""
-
-    def __init__(self):
-        self.queue = []
-        self.finished = 0
-        self.waits = []  # For each wait, how many copies were queued after the awaited one.
-        self.pinned = weakref.WeakSet()
-
-    def empty_like(self, tensor, pin_memory, empty_like=torch.empty_like, **options):
-        result = empty_like(tensor, **options).fill_(torch.nan)
-        assert pin_memory and result.stride() == tensor.stride()
-        self.pinned.add(result.untyped_storage())
-        return result
-
-    def copy(self, target, source, non_blocking=False, copy=torch.Tensor.copy_):
-        if source.is_cpu or not target.is_cpu:
-            return copy(target, source, non_blocking)
-        assert non_blocking, "The host would wait."
-        self.queue.append((weakref.ref(target), on_host(source).clone()))
-
-    def run(self, count):
-        for target, values in self.queue[self.finished : count]:
-            if target() is not None:
-                target()[...] = values
-        self.finished = max(self.finished, count)
-
-    def record_event(self):
-        count = len(self.queue)
-
-        def synchronize():
-            if self.finished < count:
-                self.waits.append(len(self.queue) - count)
-                self.run(count)
-
-        return SimpleNamespace(query=lambda: self.finished >= count, synchronize=synchronize)
-
-
-@contextmanager
-def downloading(pinned_bytes):
-    stream = LateStream()
-    with (
-        mock.patch.object(download, "can_download", lambda device: device.type == "toy"),
-        mock.patch.object(stash, "PINNED_BYTES", pinned_bytes),
-        mock.patch.object(torch.accelerator, "current_stream", lambda device: stream),
-        mock.patch.object(torch, "empty_like", stream.empty_like),
-        mock.patch.object(torch.Tensor, "copy_", lambda *args, **kw: stream.copy(*args, **kw)),
-    ):
-        yield stream
+from gradcache._stash import Stash, download
+from tests.support.toy_device import DEVICE, meter
+from tests.support.toy_streams import downloading
 
 
 def stashes():

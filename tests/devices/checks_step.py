@@ -11,9 +11,9 @@ from torch import nn
 import gradcache
 from gradcache._device import cudagraphs, transfer
 from tests.devices import scenarios
-from tests.devices.backend import DEVICE, meter
-from tests.devices.streams import MainStream, SideStream, prefetching
-from tests.reference import Apply, assert_same, coupled, data, mlp
+from tests.support.reference import Apply, assert_same, coupled, data, mlp
+from tests.support.toy_device import DEVICE, meter
+from tests.support.toy_streams import MainStream, SideStream, prefetching
 
 WIDTH = 50_000
 MICRO_BATCH_BYTES = 2 * WIDTH * 8

@@ -15,7 +15,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from tests.devices import scenarios
-from tests.reference import seed
+from tests.support.reference import seed
 
 MARK = "RESULT "
 
@@ -32,8 +32,8 @@ def names():
 
 
 def call(group, function):
-    from tests.devices.backend import DEVICE, meter
-    from tests.devices.streams import prefetching
+    from tests.support.toy_device import DEVICE, meter
+    from tests.support.toy_streams import prefetching
 
     gc.collect()
     gc.freeze()  # Later collections skip what the imports made.

@@ -9,7 +9,7 @@ from torch import nn
 
 import gradcache
 from gradcache._errors import InexactError, NonFiniteError
-from tests.reference import Apply, assert_close, assert_same, coupled, data, mlp, seed
+from tests.support.reference import Apply, assert_close, assert_same, coupled, data, mlp, seed
 
 
 def generators(device):

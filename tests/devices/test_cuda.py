@@ -9,7 +9,7 @@ from torch import nn
 
 import gradcache
 from tests.devices import scenarios
-from tests.reference import Apply, coupled, data, mlp
+from tests.support.reference import Apply, coupled, data, mlp
 
 pytestmark = pytest.mark.cuda
 DEVICE = torch.device("cuda", 0)

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import gradcache
-from tests.devices.batchnorm_scenarios import SCENARIOS, WAYS, residual, taking
-from tests.reference import data
+from tests.devices.batchnorm_scenarios import SCENARIOS, residual
+from tests.support.reference import data
+from tests.support.routes import WAYS, taking
 
 pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("way", WAYS)]
 DEVICE = torch.device("cuda", 0)

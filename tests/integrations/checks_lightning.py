@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import gradcache
 from gradcache.integrations.lightning import HostBatches
-from tests.integrations import trainer_task as t
+from tests.support import trainer_task as t
 
 
 class Plain(lightning.LightningModule):

@@ -1,65 +1,15 @@
 """Under the real Hugging Face Trainer and Accelerate. Each check runs on one process and on two."""
 
-import contextlib
-import tempfile
 from unittest import mock
 
 import accelerate
 import numpy as np
 import torch
-from accelerate.state import AcceleratorState, GradientState
-from torch import distributed as dist
-from torch.utils.data import DataLoader, SequentialSampler, default_collate
-from transformers import TrainingArguments
+from torch.utils.data import DataLoader, default_collate
 
 import gradcache
-from gradcache.integrations.transformers import CachedTrainer
-from tests.integrations import trainer_task as t
-
-
-@contextlib.contextmanager
-def fresh(rank=0, world=1):
-    """A directory that the ranks share. Accelerate's state is global, so it is reset."""
-    with t.launched(rank, world), tempfile.TemporaryDirectory() as own:
-        shared = [own]
-        if world > 1:
-            dist.broadcast_object_list(shared)
-        try:
-            AcceleratorState._reset_state(reset_partial_state=True)
-            yield shared[0]
-        finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
-            GradientState._reset_state()
-        if world > 1:
-            dist.barrier()
-
-
-class InOrder(CachedTrainer):
-    def _get_train_sampler(self, dataset):
-        return SequentialSampler(dataset)
-
-
-def make(directory, world=1, dtype=torch.float64, towers=True, keywords=None, **settings):
-    model, loss_fn, rows = t.task(dtype)
-    defaults = {
-        "per_device_train_batch_size": t.ROWS // world,
-        "per_device_eval_batch_size": t.ROWS // world,
-        "gradient_accumulation_steps": t.ACCUMULATION,
-        "max_grad_norm": t.MAX_NORM,
-        "max_steps": t.UPDATES,
-        "lr_scheduler_type": "constant",
-        "save_strategy": "no",
-        "use_cpu": True,
-        "disable_tqdm": True,
-    }
-    ours = {
-        "loss_fn": loss_fn,
-        "micro_batch": (2, 4) if towers else 2,
-        "towers": {"image": model.image, "text": model.text} if towers else None,
-        "optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": t.RATE, "momentum": 0.9}),
-    }
-    args = TrainingArguments(directory, **defaults | settings)
-    return InOrder(model, args, default_collate, rows, rows[: t.ROWS], **ours | (keywords or {}))
+from tests.support import trainer_task as t
+from tests.support.trainers import fresh, make
 
 
 def check_trainer_trains_and_evaluates_as_the_full_batch(rank, world):

@@ -15,7 +15,14 @@ from torch import nn
 
 from gradcache import split, step, verify
 from gradcache.losses import CLIPLoss, InfoNCELoss, SigLIPLoss
-from tests.reference import assert_full_batch, assert_matches, assert_same, coupled, data, mlp
+from tests.support.reference import (
+    assert_full_batch,
+    assert_matches,
+    assert_same,
+    coupled,
+    data,
+    mlp,
+)
 
 SMALL = {
     "hidden_size": 16,

@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from examples._measure import peak_bytes
 from gradcache import GradCacheError, split, step
 from gradcache.integrations.opacus import group_step, per_example_step
 from gradcache.losses import CLIPLoss, NTXentLoss
-from tests.losses.dense import cosines, symmetric_entropy
-from tests.reference import Apply, assert_close, data, mlp, seed
+from tests.support.dense_losses import cosines, symmetric_entropy
+from tests.support.measure import peak_bytes
+from tests.support.reference import Apply, assert_close, data, mlp, seed
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Secure RNG", "ignore:Full backward hook", "ignore:Optimal order"

@@ -12,9 +12,9 @@ from accelerate import DistributedType
 
 import gradcache
 from gradcache.integrations.transformers import CachedTrainer
-from tests.distributed import world
-from tests.integrations import trainer_task as t
-from tests.integrations.checks_trainer import fresh, make
+from tests.support import trainer_task as t
+from tests.support import world
+from tests.support.trainers import fresh, make
 
 MODULE = "tests.integrations.checks_all_trainers"
 
@@ -159,10 +159,3 @@ def test_a_missing_extra_is_named(monkeypatch, extra, module):
     with pytest.raises(ImportError, match=rf"gradcache\[{extra}\]") as caught:
         runpy.run_path(world.ROOT / "gradcache" / "integrations" / f"{extra}.py")
     assert isinstance(caught.value, gradcache.GradCacheError)
-
-
-@pytest.mark.parametrize("name", ["with_lightning", "with_trainer"])
-def test_the_example_learns(name, directory, monkeypatch):
-    monkeypatch.chdir(directory)
-    before, after = importlib.import_module(f"examples.{name}").main(epochs=2)
-    assert after < before - 0.1

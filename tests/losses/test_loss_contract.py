@@ -9,8 +9,8 @@ import torch
 import gradcache
 from gradcache import GradCacheError, losses
 from gradcache.losses import _stripes
-from tests.losses.cases import KINDS, NAMES, VECTORS, Case, build
-from tests.losses.dense import assert_same
+from tests.support.dense_losses import assert_same
+from tests.support.loss_cases import KINDS, NAMES, VECTORS, Case, build
 
 HOOKED = ["clip", "siglip", "infonce-negatives", "ntxent", "dcl", "supcon"]
 

@@ -4,10 +4,10 @@ import math
 import pytest
 import torch
 
-from examples._measure import peak_bytes
 from gradcache import GradCacheError
 from gradcache.losses import CLIPLoss, ContrastiveLoss, NTXentLoss
-from tests.losses.dense import assert_same, cosines, leaves, row_by_row, symmetric_entropy
+from tests.support.dense_losses import assert_same, cosines, leaves, row_by_row, symmetric_entropy
+from tests.support.measure import peak_bytes
 
 SIZES = [(1, None), (1, 1), (7, 1), (7, 3), (7, None), (263, None)]
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from gradcache.losses._fused import softmax
-from tests.losses.cases import NAMES, ROUTES, VECTORS, Case, build
-from tests.losses.dense import assert_same
+from tests.support.dense_losses import assert_same
+from tests.support.loss_cases import NAMES, ROUTES, VECTORS, Case, build
 
 every_loss = pytest.mark.parametrize("name", NAMES)
 every_route = pytest.mark.parametrize("route", ROUTES)

@@ -3,8 +3,8 @@ import gc
 import pytest
 import torch
 
-from examples._measure import MIB, peak_bytes
-from tests.losses.cases import NAMES, Case, build
+from tests.support.loss_cases import NAMES, Case, build
+from tests.support.measure import MIB, peak_bytes
 
 
 def peak(loss, name, rows, width):

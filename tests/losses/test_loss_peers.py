@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from gradcache import losses
-from tests.losses.dense import assert_same, leaves
+from tests.support.dense_losses import assert_same, leaves
 
 pytestmark = pytest.mark.parametrize("tile_size", [4, None])
 

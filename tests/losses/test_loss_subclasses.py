@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from gradcache import GradCacheError
 from gradcache.losses import CLIPLoss, ContrastiveLoss, masked_logsumexp, masked_mean
-from tests.losses.dense import assert_same, cosines, leaves, row_by_row, symmetric_entropy
+from tests.support.dense_losses import assert_same, cosines, leaves, row_by_row, symmetric_entropy
 
 
 @pytest.mark.parametrize("seed", range(40))

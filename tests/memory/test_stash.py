@@ -1,0 +1,310 @@
+import errno
+import gc
+import os
+import random
+import stat
+import subprocess
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from gradcache._errors import StorageError, UsageError
+from gradcache._stash import Stash, room
+from gradcache._stash.space import Space
+from tests.support.measure import peak_bytes
+
+DTYPES = [torch.float64, torch.bfloat16, torch.float16, torch.bool, torch.complex64, torch.int8]
+
+
+@pytest.fixture(autouse=True)
+def no_collector():
+    """Everything here must be freed by reference counts alone."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture(params=["memory", "file"])
+def stash(request, tmp_path):
+    stash = Stash("auto" if request.param == "memory" else tmp_path)
+    yield stash
+    stash.close()
+
+
+def block(size, value=1):
+    return torch.full((size,), value, dtype=torch.uint8)
+
+
+def status(stash):
+    return os.fstat(stash._file._file.fileno())
+
+
+def child(code, directory):
+    start = "import os, sys, torch\nfrom gradcache._stash import Stash\ns = Stash(sys.argv[1])\n"
+    command = [sys.executable, "-c", start + code, str(directory)]
+    return subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_dense_tensors_come_back_as_they_were(stash, dtype):
+    draw, pairs = random.Random(0), []
+    for _ in range(100):
+        shape = [draw.choice([0, 1, 2, 3, 3, 5]) for _ in range(draw.randrange(6))]
+        x = (torch.randn([3, *shape]) * 3).round().to(dtype)[1]
+        x = x.permute(draw.sample(range(len(shape)), len(shape)))
+        pairs.append((x, stash.put(x)))
+        if draw.random() < 0.3:
+            pairs.pop(draw.randrange(len(pairs)))
+    for x, stored in pairs * 2:
+        stored.prefetch()
+        torch.testing.assert_close(stored.load(), x, rtol=0, atol=0, check_stride=True)
+
+
+def test_views_keep_their_values(stash):
+    z = torch.randn(4, 6, dtype=torch.complex128)
+    for x in (z[:, ::2], z[0].expand(3, 6), z.conj(), z.conj().imag, z[0].unfold(0, 3, 1)):
+        assert torch.equal(stash.put(x).load(), x)
+    x = torch.randn(2, 8, 3, 3).to(memory_format=torch.channels_last)[:, :3]
+    assert stash.put(x).load().is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_other_kinds_stay_in_memory(stash):
+    class Subclass(torch.Tensor):
+        pass
+
+    x = torch.eye(3)
+    quantized = torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
+    for odd in (x.to_sparse(), torch.nested.nested_tensor([x]), quantized, x.as_subclass(Subclass)):
+        assert stash.put(odd).load() is odd
+
+
+def test_only_small_views_are_copied():
+    stash, x = Stash("auto"), torch.randn(10, 4)
+    assert stash.put(x).load() is x
+    assert stash.put(x[:1]).load().untyped_storage().nbytes() == 16
+    assert stash.put(x[:1], compact=False).load().data_ptr() == x.data_ptr()
+
+
+def test_auto_touches_nothing_until_it_is_used():
+    with mock.patch("gradcache._stash.stash.room") as a, mock.patch("os.open") as b:
+        Stash("auto").close()
+    assert not a.mock_calls and not b.mock_calls
+
+
+def test_auto_spills_and_comes_back(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(room, "memory_room", lambda: 250)
+    stash = Stash("auto")
+    held = [stash.put(block(100, value)) for value in range(4)]
+    assert status(stash).st_size == 200
+    assert [stored.load()[0] for stored in held] == [0, 1, 2, 3]
+    memory = weakref.ref(held.pop(0).load())
+    assert memory() is None
+    x = block(100)
+    assert stash.put(x).load() is x
+
+
+def test_file_space_is_reused_and_returned(tmp_path):
+    stash = Stash(tmp_path / "new" / "folder")
+    held = [stash.put(block(100, value)) for value in range(3)]
+    del held[0]
+    held.insert(0, stash.put(block(100, 7)))
+    assert status(stash).st_size == 300 and [s.load()[-1] for s in held] == [7, 1, 2]
+    for size in (200, 100, 0):
+        held.pop()
+        assert status(stash).st_size == size
+    assert stat.S_IMODE(status(stash).st_mode) == 0o600 and status(stash).st_nlink == 0
+
+
+def test_a_drop_during_a_transfer_does_not_hang(tmp_path):
+    stash = Stash(tmp_path)
+    first, last = stash.put(block(10)), stash.put(block(10))
+    with stash._file._lock:
+        del last
+    assert torch.equal(first.load(), block(10)) and status(stash).st_size == 10
+
+
+def test_close_frees_everything(stash):
+    stored = stash.put(block(10))
+    memory, file = weakref.ref(stored.load()), stash._file
+    stash.close()
+    stash.close()
+    assert memory() is None and (file is None or file._file.closed)
+    for use in (stored.load, lambda: stash.put(block(1))):
+        with pytest.raises(UsageError, match="closed"):
+            use()
+
+
+def test_files_need_no_extra_copies(tmp_path):
+    stash, x = Stash(tmp_path), torch.randn(2, 8, 16, 16).to(memory_format=torch.channels_last)
+    assert peak_bytes(lambda: stash.put(x)) == 0
+    assert peak_bytes(lambda: stash.put(x).load()) == x.nbytes
+
+
+def test_bad_places_are_refused(tmp_path):
+    (tmp_path / "file").touch()
+    for offload in (None, True, "", "a\0b", tmp_path / "file", tmp_path / "file" / "below"):
+        with pytest.raises(UsageError, match=r"`offload`.*directory"):
+            Stash(offload)
+    denied = mock.patch("tempfile.TemporaryFile", side_effect=OSError(errno.EACCES, "Denied"))
+    with denied, pytest.raises(UsageError, match=r"Denied.*can write to"):
+        Stash(tmp_path)
+
+
+@pytest.mark.parametrize("outcome", [0, OSError(errno.ENOSPC, "x"), OSError(errno.EDQUOT, "x")])
+def test_a_full_disk_is_explained(tmp_path, outcome):
+    stash = Stash(tmp_path)
+    stash.expected = 3 * 2**30
+    with (
+        mock.patch.object(stash._file._file, "write", side_effect=[4, outcome]),
+        pytest.raises(StorageError, match=r"3\.0 GiB.*are free.*`offload=`") as caught,
+    ):
+        stash.put(block(10))
+    assert str(tmp_path) in str(caught.value) and stash._file.used() == 0
+
+
+def test_partial_transfers_go_on_and_a_short_file_is_an_error(tmp_path):
+    stash, x = Stash(tmp_path), torch.randn(25)
+    file = stash._file._file
+    write, read = file.write, file.readinto
+    with (
+        mock.patch.object(file, "write", lambda view: write(view[:7])),
+        mock.patch.object(file, "readinto", lambda view: read(view[:9])),
+    ):
+        stored = stash.put(x)
+        assert torch.equal(stored.load(), x)
+    file.truncate(50)
+    with pytest.raises(StorageError, match="Check that disk"):
+        stored.load()
+
+
+def test_a_real_limit_a_fork_and_a_kill(tmp_path):
+    code = """
+import resource, signal
+x = torch.arange(1000.0)
+kept = s.put(x)
+if (pid := os.fork()) == 0:
+    del kept
+    s.close()
+    os._exit(0)
+os.waitpid(pid, 0)
+resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
+try:
+    s.put(x)
+except OSError as error:
+    print(type(error).__name__, error)
+print(torch.equal(kept.load(), x), s.put(x[:100]).load().sum().item(), flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    result = child(code, tmp_path)
+    assert result.returncode == -9, result.stderr
+    error, after = result.stdout.splitlines()
+    assert error.startswith("StorageError") and "at least 7.8 KiB" in error
+    assert after == "True 4950.0" and not list(tmp_path.iterdir())
+
+
+def test_resident_memory_and_descriptors_stay_flat(tmp_path):
+    code = """
+def measure():
+    resident = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resident, len(os.listdir("/proc/self/fd"))
+s.put(torch.ones(2**18)).load().sum()
+before = measure()
+held = [s.put(torch.ones(2**18)) for _ in range(128)]
+assert all(stored.load().sum() == 2**18 for stored in held)
+print(*(b - a for a, b in zip(before, measure())))
+"""
+    result = child(code, tmp_path)
+    assert result.returncode == 0, result.stderr
+    resident, descriptors = map(int, result.stdout.split())
+    assert resident < 16 * 2**20 and descriptors == 0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_space_matches_a_map_of_bytes(seed):
+    draw, space, live, taken = random.Random(seed), Space(), [], bytearray(20_000)
+    for _ in range(600):
+        if live and draw.random() < 0.48:
+            start, size = live.pop(draw.randrange(len(live)))
+            space.give_back(start, size)
+            taken[start : start + size] = bytes(size)
+        else:
+            size = draw.randint(1, 20)
+            start = space.take(size)
+            assert start == taken.find(bytes(size))
+            live.append((start, size))
+            taken[start : start + size] = b"\1" * size
+        assert (space.end, space.used) == (taken.rfind(1) + 1, taken.count(1))
+
+
+@pytest.fixture
+def system(monkeypatch, tmp_path):
+    """Writes the files of a made-up Linux with 1,024,000 bytes available and a disk of 10,000."""
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(room, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(room, "CGROUP", tmp_path / "cgroup")
+    monkeypatch.setattr(room, "free_disk", lambda directory: 10_000)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    write({"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 1000 kB\n"})
+    return write
+
+
+def test_room_counts_memory_and_disk_once(system, tmp_path, monkeypatch):
+    stash = Stash("auto")
+    stored = stash.put(block(1000))
+    assert stash.room() == 512_000 + 9000 - 1000
+    del stored
+    assert (stash.room(), Stash(tmp_path).room()) == (521_000, 9000)
+    system({"proc/self/mounts": f"a / ext4 rw 0 0\nb {tmp_path.resolve()} tmpfs rw 0 0\n"})
+    assert (stash.room(), Stash(tmp_path).room()) == (512_000, 9000)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert (Stash("auto").room(), Stash(tmp_path).room()) == (128_000, 2250)
+
+
+def test_room_respects_control_groups(system):
+    system({"proc/self/cgroup": "0::/job/task\n", "cgroup/job/task/memory.max": "max\n"})
+    assert room.memory_room() == 512_000
+    system({"cgroup/job/memory.max": "9000\n", "cgroup/job/memory.current": "5000\n"})
+    system({"cgroup/job/memory.stat": "anon 4000\ninactive_file 1000\n"})
+    assert room.memory_room() == 2500
+    system({"proc/self/cgroup": "3:cpu:/\n2:memory:/unseen\n"})
+    system({"cgroup/memory/memory.limit_in_bytes": "800\n"})
+    assert room.memory_room() == 400
+    system({"cgroup/memory/memory.usage_in_bytes": "900\n"})
+    assert room.memory_room() == 0
+
+
+def test_room_without_proc(system):
+    system({"proc/meminfo": ""})
+    with mock.patch("os.sysconf", {"SC_PHYS_PAGES": 100, "SC_PAGE_SIZE": 40}.get):
+        assert room.memory_room() == 1000
+    with mock.patch("os.sysconf", side_effect=ValueError):
+        assert room.memory_room() == 2**30
+
+
+@pytest.mark.cuda
+def test_downloads_while_the_host_runs_ahead(stash):
+    x = torch.randn(2, 8, 64, 64).to(memory_format=torch.channels_last)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        on_device, held = x.cuda(), []
+        for factor in range(20):
+            torch.cuda._sleep(5_000_000)
+            held.append(stash.put((on_device * factor)[:, :5]))
+    for factor, stored in enumerate(held):
+        back = stored.load()
+        assert torch.equal(back, (x * factor)[:, :5]) and not back.is_pinned()
+        assert back.is_contiguous(memory_format=torch.channels_last)

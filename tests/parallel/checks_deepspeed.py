@@ -1,0 +1,173 @@
+"""DeepSpeed insists on float32, so these compare with float64 up to its rounding."""
+
+import copy
+import os
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, DistributedType
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gradcache import GradCacheError, cached_loss, split, step, verify
+from gradcache.losses import CLIPLoss
+from tests.support.rank_training import (
+    TwoTowers,
+    all_used,
+    assert_fails_everywhere,
+    assert_same_state,
+    default_step,
+    dense_clip,
+    shares,
+)
+from tests.support.reference import Apply, assert_close, data, seed
+
+STAGES = (0, 1, 2)
+ROUNDING = 2e-6
+ACCELERATOR = "deepspeed.accelerator.cpu_accelerator.CPU_Accelerator"
+
+
+def wrap(module, stage, **config):
+    os.environ.update(LOCAL_RANK=os.environ["RANK"], DS_ACCELERATOR="cpu")
+    import deepspeed  # Slow, and only the ranks need it.
+
+    deepspeed.ops.__compatible_ops__.clear()  # Or it compiles collectives of its own.
+
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 64},
+        **config,
+    }
+    optimizer = torch.optim.SGD(module.float().parameters(), 0.1, 0.9)
+    return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+
+
+def deferred(engine, a, b):
+    engine.backward(loss := cached_loss(engine, split((a, b), 2), CLIPLoss()))
+    return loss.detach()
+
+
+def plain(engine, a, b):
+    engine.backward(loss := CLIPLoss()(*engine(a, b)))
+    return loss.detach()
+
+
+def train(rank, world, stage, ours, make=TwoTowers, accumulate=1, **config):
+    for uneven in (False, True):
+        seed(0)
+        module = make()
+        twin = copy.deepcopy(module)
+        engine = wrap(module, stage, gradient_accumulation_steps=accumulate, **config)
+        optimizer = torch.optim.SGD(twin.parameters(), 0.1, 0.9)
+        rows, total = shares(rank, world, uneven)
+        for _ in range(3):
+            for a, b in data(accumulate, 2, total, 4):
+                loss = ours(engine, a[rows].float(), b[rows].float())
+                engine.step()
+                (expected := dense_clip(*twin(a, b))).div(accumulate).backward()
+                assert_close(loss.double(), expected.detach(), ROUNDING, "loss")
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_same_state(module, twin, ROUNDING)
+
+
+def check_each_stage_with_and_without_accumulation(rank, world):
+    for stage in STAGES:
+        for ours in (default_step, deferred):
+            for accumulate in (1, 2):
+                train(rank, world, stage, ours, accumulate=accumulate)
+
+
+def check_accumulation_with_overlapping_communication(rank, world):
+    zero = {"stage": 1, "reduce_bucket_size": 32, "overlap_comm": True}
+    for ours in (default_step, deferred):
+        train(rank, world, 1, ours, all_used, accumulate=2, zero_optimization=zero)
+
+
+def check_exact_batch_norm_and_checkpointing(rank, world):
+    block = Apply(lambda m, x: checkpoint(m.a, x, use_reentrant=True), a=nn.Linear(6, 6))
+    for stage in STAGES:
+        for ours in (default_step, deferred):
+            for layer in (nn.BatchNorm1d(6, eps=0.1), block):
+                train(rank, world, stage, ours, partial(TwoTowers, layer))
+
+
+def check_plain_steps_may_come_in_between(rank, world):
+    def in_turns(engine, a, b):
+        return (default_step, plain, deferred)[engine.global_steps](engine, a, b)
+
+    for stage in STAGES:
+        train(rank, world, stage, in_turns, all_used)
+
+
+def check_errors_verify_and_automatic_sizes_leave_no_trace(rank, world):
+    def ours(engine, a, b):
+        assert_fails_everywhere(rank, engine, torch.float32)
+        if rank == 0:
+            assert verify(engine, split((a, b), 2), CLIPLoss()).ok
+        return step(engine, split((a, b), "auto"), CLIPLoss())
+
+    for stage in STAGES:
+        train(rank, world, stage, ours, accumulate=2)
+
+
+def check_one_backward_of_the_engine_and_a_temperature_outside(rank, world):
+    seed(0)
+    module, loss_fn = all_used(), CLIPLoss(learnable=True)
+    twin, (a, b), calls = copy.deepcopy(module), data(2, world, 6, 4), []
+    engine = wrap(module, 2, gradient_accumulation_steps=2)
+    module.left[0].weight.register_post_accumulate_grad_hook(calls.append)
+    batches = split((a[rank].float(), b[rank].float()), 1)
+    step(engine, batches, lambda a, b, _: loss_fn(a, b))
+    log_scale = loss_fn.log_scale.detach().double().requires_grad_()
+    dense_clip(*twin(a.flatten(0, 1), b.flatten(0, 1))[:2], log_scale.exp()).div(2).backward()
+    assert len(calls) == 1
+    assert_close(loss_fn.log_scale.grad.double(), log_scale.grad, ROUNDING)
+
+
+def check_half_precision_is_as_close_as_a_plain_step(rank, world):
+    def update(take_step, dtype, **config):
+        seed(0)
+        engine, (a, b) = wrap(all_used(), 2, **config), torch.randn(2, world, 16, 4).to(dtype)
+        (master,) = engine.optimizer.single_partition_of_fp32_groups
+        before = master.detach().clone()
+        take_step(engine, a[rank], b[rank])
+        engine.step()
+        return master.detach() - before
+
+    expected = update(plain, torch.float32)
+    for dtype, config in (
+        (torch.bfloat16, {"bf16": {"enabled": True}}),
+        (torch.float16, {"fp16": {"enabled": True, "loss_scale": 128}}),
+    ):
+        with pytest.MonkeyPatch.context() as patch:  # It asks for a CPU that has these in hardware.
+            for name in ("is_bf16_supported", "is_fp16_supported"):
+                patch.setattr(f"{ACCELERATOR}.{name}", lambda self: True)
+            patch.setattr(f"{ACCELERATOR}.supported_dtypes", lambda self, d=dtype: [torch.float, d])
+            theirs, *ours = (update(f, dtype, **config) for f in (plain, default_step, deferred))
+        assert (allowed := 2 * (theirs - expected).norm()) < 0.1 * expected.norm()
+        assert all((each - expected).norm() <= allowed for each in ours)
+
+
+def check_refusals(rank, world):
+    batches = split(tuple(torch.randn(2, 4, 4)), 2)
+    engine = wrap(TwoTowers(), 0)
+    with pytest.raises(GradCacheError, match=r"engine\.backward"):
+        cached_loss(engine, batches, CLIPLoss()).backward()
+    prepared = mock.patch.dict(
+        AcceleratorState._shared_state, distributed_type=DistributedType.DEEPSPEED
+    )
+    with prepared, pytest.raises(GradCacheError, match=r"accelerator\.backward"):
+        step(engine, batches, CLIPLoss())
+    for message, model, streams in (
+        ("several DeepSpeed engines", [wrap(TwoTowers(), 1) for _ in "ab"], [batches] * 2),
+        ("outermost wrapper", wrap(TwoTowers(), 2).module.left, batches),
+        ("ZeRO-3", engine := wrap(TwoTowers(), 3), batches),
+        ("outermost wrapper", engine.module.left, batches),
+    ):
+        with pytest.raises(GradCacheError, match=message):
+            step(model, streams, CLIPLoss())

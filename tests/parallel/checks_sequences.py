@@ -1,0 +1,166 @@
+"""One wrapper that goes through different kinds of iteration, and what lies outside it."""
+
+import copy
+import itertools
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from gradcache import GradCacheError, cached_loss, gather, split, step, verify
+from gradcache.losses import CLIPLoss
+from tests.support.rank_training import (
+    all_used,
+    assert_fails_everywhere,
+    default_step,
+    dense_clip,
+    plain_step,
+    shard,
+    shares,
+    train,
+    whole,
+)
+from tests.support.reference import assert_close, data, seed
+
+
+def pending(model, a, b, size=2):
+    return cached_loss(model, split((a, b), size), CLIPLoss())
+
+
+def deferred(model, a, b, size=2):
+    (loss := pending(model, a, b, size)).backward()
+    return loss.detach()
+
+
+def apart(model, a, b):
+    """DDP reduces once after a forward, so it is not waiting for the second backward pass."""
+    for loss in [pending(model, a, b), pending(model, a, b)]:
+        (loss / 2).backward()
+
+
+def around_a_step(model, a, b):
+    loss = pending(model, a, b)
+    step(model, split((a, b), 2), lambda *z: CLIPLoss()(*z) / 2)
+    (loss / 2).backward()
+
+
+def accumulated(model, a, b):
+    with model.no_sync():
+        (pending(model, a, b) / 2).backward()
+    (pending(model, a, b) / 2).backward()
+
+
+def after_verify(model, a, b):
+    if torch.distributed.get_rank() == 0:
+        assert verify(model, split((a, b), 2), CLIPLoss()).ok
+    plain_step(model, a, b)
+
+
+def after_faults(model, a, b):
+    assert_fails_everywhere(torch.distributed.get_rank(), model, a.dtype)
+    plain_step(model, a, b)
+
+
+KINDS = [plain_step, default_step, deferred, partial(deferred, size="auto")]
+KINDS += [apart, around_a_step, accumulated, after_verify, after_faults]
+
+
+def assert_sequence(rank, world, kinds, dtype=torch.float64, tolerance=1e-9, **options):
+    seed(0)
+    twin, (rows, total) = all_used(), shares(rank, world, uneven=True)
+    model = DDP(copy.deepcopy(twin).to(dtype), **options)
+    for index, kind in enumerate(kinds):
+        for module in (model, twin):
+            module.zero_grad(set_to_none=index % 2 == 0)
+        a, b = data(2, total, 4)
+        kind(model, a[rows].to(dtype), b[rows].to(dtype))
+        dense_clip(*twin(a, b)).backward()
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            assert_close(ours.grad.double(), theirs.grad, tolerance, f"{kinds}, {index}")
+
+
+def check_every_kind_of_iteration_may_start_or_follow_plain_ones(rank, world):
+    for kind, static, before in itertools.product(KINDS, (False, True), (0, 2)):
+        kinds = [*[plain_step] * before, kind, plain_step, plain_step, deferred, kind]
+        assert_sequence(rank, world, kinds, static_graph=static)
+
+
+def check_verify_in_float64_leaves_a_float32_wrapper_working(rank, world):
+    assert_sequence(rank, world, [after_verify, default_step, deferred], torch.float32, 1e-4)
+
+
+def check_a_module_that_made_the_inputs_is_averaged(rank, world):
+    def ours(model, a, b, take_step):
+        wrapper, front = model
+        return take_step(wrapper, torch.cat([front(a), front(b)], 1), b)
+
+    def make():
+        return nn.ModuleList([all_used(), nn.Linear(4, 2).double()])
+
+    def plain(twin, a, b):
+        return ours(twin, a, b, lambda model, *x: dense_clip(*model(*x)))
+
+    for take_step in (default_step, deferred):
+        each = partial(ours, take_step=take_step)
+        train(rank, world, lambda m: (DDP(m[0]), m[1]), make, each, plain)
+
+
+def check_a_term_that_only_some_ranks_add(rank, world):
+    seed(0)
+    twin, (a, b) = all_used(), data(2, world, 4, 4)
+    model = DDP(copy.deepcopy(twin))
+    step(model, split((a[rank], b[rank]), 2), lambda x, y, _: x.sum() + (y.sum() if rank else 0))
+    ((twin.left(a).sum() + twin.right(b[1:]).sum()) / world).backward()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad)
+
+
+def check_hooks_on_sharded_parameters_run_once(rank, world):
+    for take_step in (default_step, deferred):
+        seed(0)
+        twin, calls, (rows, total) = all_used(), [], shares(rank, world, uneven=True)
+        model = shard(copy.deepcopy(twin))
+        model.left[0].weight.register_post_accumulate_grad_hook(calls.append)
+        for a, b in data(2, 2, total, 4):
+            take_step(model, a[rows], b[rows])
+            dense_clip(*twin(a, b)).backward()
+        assert len(calls) == 2
+        assert_close(whole(model.left[0].weight.grad), twin.left[0].weight.grad)
+
+
+def check_sync_batch_norm_waits_for_no_other_rank(rank, world):
+    """On a CPU it would raise where on a GPU it would wait."""
+    model, batches = all_used(nn.SyncBatchNorm(6)), split(tuple(data(2, 4 + 2 * rank, 4)), 2)
+    with mock.patch.object(nn.SyncBatchNorm, "forward", side_effect=AssertionError):
+        assert verify(model, batches, CLIPLoss()).ok
+        step(model, batches, CLIPLoss(), batch_norm="micro")
+
+
+def check_refusals(rank, world):
+    model, norm = DDP(all_used()), nn.BatchNorm1d(3).double()
+    batches = split(tuple(data(2, 4, 4)), 2)
+    with pytest.raises(GradCacheError, match="this rank's rows alone"):
+        step(model, batches, lambda a, b, _: CLIPLoss()(*norm(torch.cat([a, b])).chunk(2)))
+    step(model, batches, lambda a, b, _: (norm(gather(a)) * gather(b)).sum())
+
+    seed(0)
+    far = [nn.Linear(3, 3).double() for _ in range(world)]
+    for _ in range(4):
+        far = SimpleNamespace(part=far)
+    with pytest.raises(GradCacheError, match="different orders"):
+        step(model, batches, lambda a, b, _: far.part.part.part.part[rank](a).sum())
+
+    raw = all_used()
+    raw.forward = lambda a, b: (raw.left(a), raw.right(b), raw.log_scale)
+    with pytest.raises(GradCacheError, match=r"freed. Return its `\.clone"):
+        step(shard(raw, reshard_after_forward=True), batches, CLIPLoss())
+
+    sharded = shard(all_used())
+    loss = pending(sharded, *data(2, 4, 4))
+    sharded.left[0].weight.data.mul_(1 + 1e-12)
+    with pytest.raises(GradCacheError, match="was changed between"):
+        loss.backward()
