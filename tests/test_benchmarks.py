@@ -1,16 +1,16 @@
 """The benchmarks compare like with like: each rival is right or wrong as the page says."""
 
 import re
+import sys
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
-from transformers import BertConfig, BertModel
 
-from examples import _docstrings
-from tests.benchmarks import harness, page, rivals, text
+from tests.benchmarks import __main__ as command
+from tests.benchmarks import bert, docstrings, harness, losses, page, peers, rivals, text
 
 RIGHT = [rivals.two_pass, rivals.kept, rivals.checkpointed, rivals.open_clip_accumulate]
 
@@ -64,12 +64,7 @@ def test_loops_are_right_or_wrong_as_expected(loop, layer, right):
 
 @pytest.fixture(scope="module")
 def retrieval():
-    """MiniLM's tokenizer and pooling around a tiny BERT."""
-    model = text.load_model()
-    config = BertConfig(
-        hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
-    )
-    model[0].model = BertModel(config).to(harness.DEVICE)
+    model = bert.RandomBert(bert.TINY).to(harness.DEVICE)
     words = ["open", "a", "file", "and", "return", "its", "lines", "as", "one", "list"]
     pairs = [(" ".join(words[n % 4 : n + 1]), " ".join(words[n:] * 2)) for n in (3, 9, 1, 6, 4)]
     return model.double().eval(), text.tokenize(model, pairs)
@@ -80,10 +75,11 @@ def retrieval():
     [
         partial(text.packed_step, tokens=40),
         partial(text.packed_rival, rivals.two_pass, tokens=40),
+        partial(text.trimmed_rival, rivals.two_pass, rows=3),
         partial(rivals.sentence_transformers, mini_batch_size=3),
         partial(rivals.sentence_transformers, mini_batch_num_tokens=40),
     ],
-    ids=["gradcache", "packed rival", "by rows", "by tokens"],
+    ids=["gradcache", "packed rival", "trimmed rival", "by rows", "by tokens"],
 )
 def test_text_methods_give_the_full_gradient(retrieval, method):
     model, columns = retrieval
@@ -92,6 +88,36 @@ def test_text_methods_give_the_full_gradient(retrieval, method):
         info_nce(*(text.embed(model, column) for column in columns)).backward()
 
     assert error(model, lambda: method(model, columns), full) < 1e-10
+
+
+def test_without_sentence_transformers_the_text_job_says_what_stands_in(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    monkeypatch.setattr(bert, "MINILM", bert.TINY)
+    monkeypatch.setattr(text, "docstring_pairs", lambda _: [("a b", "c d e"), ("f", "g h")])
+    result = text.minilm(rounds=1)
+    assert text.RANDOM_WEIGHTS in result and text.NO_PEER in result
+    assert all(error < 1e-4 for *_, error in page.points(result))
+
+
+@pytest.mark.parametrize("name", peers.DENSE)
+def test_a_dense_loss_equals_the_peer_that_it_stands_in_for(name):
+    arguments, peer = losses.problem(name, 12, 5)[1], peers.loss(name)
+    assert peer is not peers.DENSE[name]
+    torch.testing.assert_close(peers.DENSE[name](*arguments), peer(*arguments))
+
+
+def test_a_missing_peer_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightly.loss", None)
+    result = losses.all_losses(8, rounds=1)
+    assert "lightly is not installed" in result and "open_clip is not" not in result
+
+
+def test_a_failing_job_does_not_end_the_rest(monkeypatch, capsys):
+    jobs = {"first": (lambda rounds: 1 / 0, 1), "second": (lambda rounds: "a table", 1)}
+    monkeypatch.setattr(command, "JOBS", jobs)
+    with pytest.raises(SystemExit, match="failed: first"):
+        command.main([])
+    assert "a table" in capsys.readouterr().out
 
 
 def test_rows_without_a_gradient_say_so():
@@ -143,14 +169,14 @@ def wrapped():
     And then the rest.
     """
 '''
-    assert list(_docstrings._pairs_in(source)) == [("Add two numbers.", "Either may be negative.")]
+    assert list(docstrings._pairs_in(source)) == [("Add two numbers.", "Either may be negative.")]
 
 
 def test_docstring_pairs_are_distinct_and_in_a_fixed_order(monkeypatch):
-    paths = list(_docstrings._sources())[:30]
-    monkeypatch.setattr(_docstrings, "_sources", lambda: paths * 2)
-    pairs = _docstrings.docstring_pairs()
+    paths = list(docstrings._sources())[:30]
+    monkeypatch.setattr(docstrings, "_sources", lambda: paths * 2)
+    pairs = docstrings.docstring_pairs()
     assert all(len(set(column)) == len(pairs) for column in zip(*pairs, strict=True))
-    assert _docstrings.docstring_pairs(20) == pairs[:20]
+    assert docstrings.docstring_pairs(20) == pairs[:20]
     with pytest.raises(ValueError, match=f"has {len(pairs)} docstring pairs"):
-        _docstrings.docstring_pairs(len(pairs) + 1)
+        docstrings.docstring_pairs(len(pairs) + 1)

@@ -4,24 +4,41 @@ import tempfile
 from functools import partial
 
 import torch
-import torchvision
 from torch import nn
 
 import gradcache
-from examples.large_samples import LATENT, SAMPLE, encode_pair, make_encoder
 from tests.benchmarks import rivals
 from tests.benchmarks.harness import DEVICE, compare, table
 from tests.benchmarks.rivals import BARE, FULL
+
+SAMPLE, LATENT = (80, 105, 90), 700
+TWO = "Two samples, with their input"
+
+
+def make_encoder():
+    return nn.Sequential(
+        nn.Conv2d(SAMPLE[0], 32, 3, padding=1),
+        nn.GELU(),
+        nn.Conv2d(32, 64, 3, stride=2, padding=1),
+        nn.GELU(),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(256, LATENT),
+    )
+
+
+def encode_pair(encoder, batch):
+    samples, targets = batch
+    return encoder(samples), targets
 
 
 def split_step(model, whole, loss_fn, **options):
     gradcache.step(model, gradcache.split(whole, 2), loss_fn, **options)
 
 
-def large_samples(rounds):
-    model, loss_fn = make_encoder().to(DEVICE), gradcache.losses.CLIPLoss()
-    whole = torch.randn(128, *SAMPLE), torch.randn(128, LATENT)
-    batches, two = gradcache.split(whole, 2), "Two samples, with their input"
+def large_sample_methods(model, whole, loss_fn):
+    """The ways to take a step on `whole`, which is the samples and their targets."""
+    batches = gradcache.split(whole, 2)
 
     def encode(batch, copy=False):
         return encode_pair(model, [part.to(DEVICE, copy=copy) for part in batch])
@@ -30,18 +47,26 @@ def large_samples(rounds):
         batches = gradcache.split(whole, 2)
         gradcache.cached_loss(model, batches, loss_fn, forward=encode_pair).backward()
 
-    methods = {
+    return {
         "gradcache": partial(split_step, model, whole, loss_fn, forward=encode_pair),
         "gradcache, `cached_loss`": deferred,
         **rivals.loops(encode, batches, loss_fn),
         FULL: lambda: loss_fn(*encode(whole)).backward(),
-        two: lambda: loss_fn(*encode(batches[0], True)).backward(),
+        TWO: lambda: loss_fn(*encode(batches[0], True)).backward(),
     }
-    options = {"reference": [FULL, BARE], "ungraded": [two], "rounds": rounds}
+
+
+def large_samples(rounds):
+    model = make_encoder().to(DEVICE)
+    whole = torch.randn(128, *SAMPLE), torch.randn(128, LATENT)
+    methods = large_sample_methods(model, whole, gradcache.losses.CLIPLoss())
+    options = {"reference": [FULL, BARE], "ungraded": [TWO], "rounds": rounds}
     return table(compare(methods, model.parameters(), **options))
 
 
 def resnet(rounds):
+    import torchvision
+
     model = torchvision.models.resnet18(num_classes=128).to(DEVICE)
     whole, loss_fn = torch.randn(32, 3, 128, 128), gradcache.losses.NTXentLoss()
 

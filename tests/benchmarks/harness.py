@@ -1,13 +1,39 @@
 """Interleaved timing, peak memory and gradient error of several ways to take one step."""
 
+import os
+import platform
+import re
 import statistics
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
-from examples._measure import MIB, best_device, peak_bytes, seconds
+from tests.support.measure import MIB, best_device, peak_bytes, seconds
 
-DEVICE = best_device()
+DEVICE = torch.device(os.environ.get("BENCHMARK_DEVICE") or best_device())
+
+
+def hardware():
+    if DEVICE.type != "cpu":
+        return torch.cuda.get_device_name(DEVICE) if DEVICE.type == "cuda" else DEVICE.type
+    info, threads = Path("/proc/cpuinfo"), torch.get_num_threads()
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cpu = f"{name[1] if name else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{cpu}, {threads} thread{'s' * (threads > 1)}"
+
+
+@contextmanager
+def tf32(allowed):
+    """Allows or forbids TF32, which has 10 bits of mantissa, in CUDA's products and in cuDNN."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 @dataclass
@@ -51,11 +77,12 @@ def distance(found, expected):
     return float((found.double() - expected).norm() / expected.double().norm())
 
 
-def compare(methods, parameters, *, rounds, reference=(), ungraded=()):
+def compare(methods, parameters, *, rounds, reference=(), ungraded=(), expected=None):
     """A row for each of `methods`, which add to the gradients of `parameters`.
 
-    Times are relative to the first method. Gradients are compared with that of the first method
-    in `reference` that fits in memory, except for the `ungraded`, which compute something else.
+    Times are relative to the first method. Gradients are taken with TF32 off. They are compared
+    with `expected`, or else with that of the first method in `reference` that fits in memory,
+    except for the `ungraded`, which compute something else.
     """
     parameters, rows, grads = list(parameters), [Row(name) for name in methods], {}
 
@@ -66,10 +93,13 @@ def compare(methods, parameters, *, rounds, reference=(), ungraded=()):
 
     for row in rows:  # Also the warm-up.
         try:
+            with tf32(False):
+                row.peak = measure(peak_bytes, row)
+            found = gradient(parameters)
             if DEVICE.type != "cpu":  # Its libraries allocate their workspaces on first use.
                 measure(seconds, row)
-            row.peak = measure(peak_bytes, row)
-            grads[row.name] = gradient(parameters)
+                row.peak = measure(peak_bytes, row)
+            grads[row.name] = found
         except torch.OutOfMemoryError:
             pass
     fitting = [row for row in rows if row.name in grads]
@@ -77,7 +107,8 @@ def compare(methods, parameters, *, rounds, reference=(), ungraded=()):
         for row in fitting[::-1] if index % 2 else fitting:
             row.times.append(measure(seconds, row))
 
-    expected = next((grads[name] for name in reference if name in grads), None)
+    if expected is None:
+        expected = next((grads[name] for name in reference if name in grads), None)
     for row in fitting:
         if base := rows[0].times:
             row.ratio = statistics.median(a / b for a, b in zip(row.times, base, strict=True))

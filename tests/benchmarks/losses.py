@@ -1,14 +1,12 @@
 """The losses, forward and backward, against the dense ones of open_clip and lightly."""
 
 import torch
-from lightly.loss import NTXentLoss as LightlyNTXent
-from open_clip.loss import ClipLoss, SigLipLoss
-from torch.nn.functional import normalize
 
 from gradcache import losses
+from tests.benchmarks import peers
 from tests.benchmarks.harness import DEVICE, compare, markdown
 
-PLAIN, FLOOR = "Without oneDNN", "Four bare products"
+PEER, PLAIN, FLOOR = "Peer", "Without oneDNN", "Four bare products"
 
 
 def four_products(a, b, side=1024):
@@ -33,29 +31,30 @@ def without_onednn(method):
     return run
 
 
-def one_loss(name, rows, width, rounds):
-    a, b = (
-        torch.randn(
-            rows // (2 if name == "NT-Xent" else 1), width, device=DEVICE, requires_grad=True
-        )
-        for _ in "ab"
-    )
+def problem(name, rows, width):
+    """Our loss of this name, and arguments that give it `rows` x `rows` logits."""
+    count = rows // 2 if name == "NT-Xent" else rows
+    a, b = (torch.randn(count, width, device=DEVICE, requires_grad=True) for _ in "ab")
     scale, bias = (torch.tensor(x, device=DEVICE, requires_grad=True) for x in (14.3, -10.0))
-    ours, peer_name, peer, extra = {
-        "CLIP": (losses.CLIPLoss(), "open_clip", ClipLoss(), [scale]),
-        "SigLIP": (losses.SigLIPLoss(), "open_clip", SigLipLoss(), [scale, bias]),
-        "NT-Xent": (losses.NTXentLoss(0.1), "lightly", LightlyNTXent(0.1), []),
+    return {
+        "CLIP": (losses.CLIPLoss(), [a, b, scale]),
+        "SigLIP": (losses.SigLIPLoss(), [a, b, scale, bias]),
+        "NT-Xent": (losses.NTXentLoss(0.1), [a, b]),
     }[name]
-    unit = normalize if peer_name == "open_clip" else lambda x: x  # lightly normalises itself.
+
+
+def one_loss(name, rows, width, rounds):
+    (ours, arguments), peer = problem(name, rows, width), peers.loss(name)
+    a, b = arguments[:2]
     methods = {
-        "gradcache": lambda: ours(a, b, *extra).backward(),
-        peer_name: lambda: peer(unit(a), unit(b), *extra).backward(),
+        "gradcache": lambda: ours(*arguments).backward(),
+        PEER: lambda: peer(*arguments).backward(),
     }
     if rows > 1024 and DEVICE.type == "cpu":
         methods[PLAIN] = without_onednn(methods["gradcache"])
     if rows > 1024 and name == "CLIP":
         methods[FLOOR] = lambda: four_products(a, b)
-    return compare(methods, [a, b], reference=[peer_name], ungraded=[FLOOR], rounds=rounds)
+    return compare(methods, [a, b], reference=[PEER], ungraded=[FLOOR], rounds=rounds)
 
 
 def all_losses(rows, rounds):
@@ -72,7 +71,8 @@ def all_losses(rows, rounds):
         times = [ours.time_cell(), peer.ratio_cell() or peer.time_cell()]
         rest = [ours.peak_cell(), peer.peak_cell(), ours.error_cell()]
         lines.append([title, *times, *(ratios.get(name, "") for name in extras), *rest])
-    return markdown([*header, "Peak (MiB)", "Peer's peak", "Gradient error"], lines)
+    table = markdown([*header, "Peak (MiB)", "Peer's peak", "Gradient error"], lines)
+    return "\n\n".join([table, *peers.replacements()])
 
 
 def large(rounds):

@@ -5,21 +5,40 @@ from functools import partial
 import torch
 
 import gradcache
-from examples._docstrings import docstring_pairs
-from examples._measure import MIB, interleaved
-from tests.benchmarks import rivals
+from tests.benchmarks import bert, peers, rivals
+from tests.benchmarks.docstrings import docstring_pairs
 from tests.benchmarks.harness import DEVICE, compare, table
+from tests.support.measure import MIB, interleaved
 
 LOSS = gradcache.losses.InfoNCELoss(temperature=0.05)
 ROWS = 16  # sentence-transformers at this micro-batch sets the memory that all may use.
 SPARE = "512MiB"  # With the gradients, that is a little less.
+RANDOM_WEIGHTS = (
+    "MiniLM could not be loaded, so the model is built from its config, with random weights and "
+    "one token for each word."
+)
+NO_PEER = (
+    "sentence-transformers is not installed, so a bare two-pass loop that trims each "
+    "micro-batch's padding stands in for it."
+)
 
 
 def load_model():
-    from sentence_transformers import SentenceTransformer  # Slow to import.
+    try:
+        from sentence_transformers import SentenceTransformer  # Slow to import.
 
-    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=str(DEVICE))
+        model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=str(DEVICE))
+    except (ImportError, OSError):
+        model = bert.RandomBert(bert.MINILM).to(DEVICE)
     return model.eval()  # No dropout, so that gradients can be compared.
+
+
+def remarks(model):
+    return [RANDOM_WEIGHTS] if isinstance(model, bert.RandomBert) else []
+
+
+def has_peer():
+    return peers.optional("sentence_transformers") is not None
 
 
 def tokenize(model, pairs):
@@ -46,6 +65,25 @@ def packed_rival(loop, model, columns, tokens):
         return LOSS(*(part[order] for part, order in zip(z.chunk(2), orders, strict=True)))
 
     loop(lambda batch: (embed(model, batch),), [*streams[0], *streams[1]], loss_fn)
+
+
+def trimmed_rival(loop, model, columns, rows):
+    """A rival loop over `rows` texts at a time, unsorted, each piece trimmed to its longest."""
+    pieces = []
+    for column in columns:
+        for start in range(0, len(column["input_ids"]), rows):
+            width = int(column["attention_mask"][start : start + rows].sum(1).max())
+            pieces.append({k: v[start : start + rows, :width] for k, v in column.items()})
+    loop(lambda batch: (embed(model, batch),), pieces, lambda z: LOSS(*z.chunk(2)))
+
+
+def peer_by_rows(model, columns, rows):
+    """The name and the step of sentence-transformers' cached loss, or of its stand-in."""
+    if has_peer():
+        step = partial(rivals.sentence_transformers, model, columns, mini_batch_size=rows)
+        return f"sentence-transformers, `mini_batch_size={rows}`", step
+    step = partial(trimmed_rival, rivals.two_pass, model, columns, rows)
+    return f"{rivals.BARE}, {rows} rows", step
 
 
 def cost_model(model, column):
@@ -85,27 +123,27 @@ def best_settings(model, columns):
 def minilm(rounds):
     model = load_model()
     columns = tokenize(model, docstring_pairs(128))
-    tokens, their_rows, their_tokens = best_settings(model, columns)
+    name, peer = peer_by_rows(model, columns, ROWS)
+    budgets, theirs, notes = [1024], {name: peer}, remarks(model)
+    if has_peer():
+        tokens, their_rows, their_tokens = best_settings(model, columns)
+        budgets.append(tokens)
+        for key, value in ("mini_batch_size", their_rows), ("mini_batch_num_tokens", their_tokens):
+            theirs[f"sentence-transformers, `{key}={value}`"] = partial(
+                rivals.sentence_transformers, model, columns, **{key: value}
+            )
+    else:
+        notes.append(NO_PEER)
+    ours = partial(packed_step, model, columns)
     methods = {
-        f"gradcache, `tokens={budget}`": partial(packed_step, model, columns, budget)
-        for budget in (1024, tokens)
+        **{f"gradcache, `tokens={budget}`": partial(ours, budget) for budget in budgets},
+        f"gradcache, `tokens=1024`, `memory={SPARE!r}`": partial(ours, 1024, memory=SPARE),
+        **theirs,
+        rivals.FULL: lambda: LOSS(*(embed(model, c) for c in columns)).backward(),
     }
-    methods[f"gradcache, `tokens=1024`, `memory={SPARE!r}`"] = partial(
-        packed_step, model, columns, 1024, memory=SPARE
-    )
-    for key, value in (
-        ("mini_batch_size", ROWS),
-        ("mini_batch_size", their_rows),
-        ("mini_batch_num_tokens", their_tokens),
-    ):
-        methods[f"sentence-transformers, `{key}={value}`"] = partial(
-            rivals.sentence_transformers, model, columns, **{key: value}
-        )
-    reference = rivals.FULL, f"sentence-transformers, `mini_batch_size={ROWS}`"
-    methods[rivals.FULL] = lambda: LOSS(*(embed(model, c) for c in columns)).backward()
-    rows = compare(methods, model.parameters(), reference=reference, rounds=rounds)
+    rows = compare(methods, model.parameters(), reference=[rivals.FULL, name], rounds=rounds)
     real = torch.cat([column["attention_mask"].flatten() for column in columns]).float().mean()
-    return f"{table(rows)}\n\nReal tokens are {real:.0%} of the padded batch."
+    return "\n\n".join([table(rows), f"Real tokens are {real:.0%} of the padded batch.", *notes])
 
 
 def memory(rounds, count=32, tokens=256):
@@ -139,8 +177,9 @@ def memory(rounds, count=32, tokens=256):
     padded = sum(p["input_ids"].numel() for c in columns for p in gradcache.split(c, tokens=tokens))
     by_row, by_token = sum(s[0] for s in seen) / (2 * count), sum(s.numel() for s in seen) / padded
     gradients = sum(p.grad.nbytes for p in model.parameters() if p.grad is not None)
-    return (
-        f"{table(rows)}\n\nHalf is {budget / MIB:.0f} MiB, and takes {by_row:.2f} forwards a "
+    summary = (
+        f"Half is {budget / MIB:.0f} MiB, and takes {by_row:.2f} forwards a "
         f"sample ({by_token:.2f} a token). The peaks include {gradients / MIB:.0f} MiB of "
         "parameter gradients."
     )
+    return "\n\n".join([table(rows), summary, *remarks(model)])
