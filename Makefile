@@ -18,10 +18,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
-gpu-check: $(VENV)/.dev
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
-	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python -m tests.benchmarks
+# This uses $(PYTHON) as it is and installs nothing, since a GPU machine may reach no registry.
+gpu-check:
+	$(PYTHON) -m tests.gpu_check $(PARTS) $(if $(DEVICE),--device "$(DEVICE)") $(if $(REPORT),--report "$(REPORT)")
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
