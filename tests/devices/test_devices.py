@@ -1,32 +1,21 @@
-"""One result for each check on the toy device. To add some, write a `checks_*.py` file here."""
+"""One result for each check on the toy device. To add some, write a `checks_*.py` file here.
 
-import json
-import os
-import subprocess
-import sys
+Each of the scenarios that CUDA shares also runs there, with and without prefetching.
+"""
+
 from pathlib import Path
 
 import pytest
 
-from tests.devices import runner
+from tests.devices import runner, scenarios
+from tests.support.processes import Checks, find_checks
+
+NAMES = [f"{way}.{f.__name__}" for way in ("plain", "prefetch") for f in scenarios.SCENARIOS]
+for path in sorted(Path(__file__).parent.glob("checks_*.py")):
+    NAMES += find_checks(f"{__package__}.{path.stem}")
+CHECKS = Checks(runner.__name__, NAMES, [{"CUDA_VISIBLE_DEVICES": ""}], timeout=300)
 
 
-@pytest.fixture(scope="module")
-def process():
-    return subprocess.run(
-        [sys.executable, "-m", "tests.devices.runner"],
-        cwd=Path(__file__).parents[2],
-        env={**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-
-
-@pytest.mark.parametrize("name", runner.names())
-def test_on_a_second_device(process, name):
-    lines = [line for line in process.stdout.splitlines() if line.startswith(runner.MARK)]
-    results = dict(json.loads(line.removeprefix(runner.MARK)) for line in lines)
-    assert name in results, f"The process ended with {process.returncode}:\n{process.stderr}"
-    if results[name] is not None:
-        pytest.fail(results[name], pytrace=False)
+@pytest.mark.parametrize("name", NAMES, ids=lambda name: name.removeprefix(f"{__package__}."))
+def test_on_a_second_device(name):
+    CHECKS.assert_passes(name)

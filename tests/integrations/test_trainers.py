@@ -1,6 +1,6 @@
 """Lightning, the Hugging Face Trainer and Accelerate, on one process and on two."""
 
-import importlib
+import pkgutil
 import runpy
 import sys
 from unittest import mock
@@ -14,9 +14,12 @@ import gradcache
 from gradcache.integrations.transformers import CachedTrainer
 from tests.support import trainer_task as t
 from tests.support import world
+from tests.support.paths import ROOT
+from tests.support.processes import find_checks
 from tests.support.trainers import fresh, make
 
-MODULE = "tests.integrations.checks_all_trainers"
+MODULES = "tests.integrations.checks_lightning", "tests.integrations.checks_trainer"
+NAMES = [name for module in MODULES for name in find_checks(module)]
 
 
 @pytest.fixture
@@ -25,14 +28,15 @@ def directory():
         yield directory
 
 
-@pytest.mark.parametrize("name", world.checks(MODULE))
+@pytest.mark.parametrize("name", NAMES, ids=lambda name: name.rpartition(".")[2])
 def test_one_process(name):
-    getattr(importlib.import_module(MODULE), name)(0, 1)
+    pkgutil.resolve_name(name)(0, 1)
 
 
-def test_two_processes():
-    failures = [f"{name}\n{why}" for name, why in world.results(MODULE, 2).items() if why]
-    assert not failures, failures[0]
+@pytest.mark.slow
+@pytest.mark.parametrize(("checks", "name"), world.cases(2, *MODULES))
+def test_two_processes(checks, name):
+    checks.assert_passes(name)
 
 
 def test_the_scaler_scales_and_unscales_the_loss_s_parameters(directory):
@@ -157,5 +161,5 @@ def test_other_kinds_of_parallelism_are_refused_at_the_start(directory, target, 
 def test_a_missing_extra_is_named(monkeypatch, extra, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"gradcache\[{extra}\]") as caught:
-        runpy.run_path(world.ROOT / "gradcache" / "integrations" / f"{extra}.py")
+        runpy.run_path(ROOT / "gradcache" / "integrations" / f"{extra}.py")
     assert isinstance(caught.value, gradcache.GradCacheError)

@@ -4,18 +4,18 @@ import torch
 from gradcache import GradCacheError, gather, losses
 from tests.support import world
 
-LAUNCHES = [("checks_losses", 2), ("checks_losses", 3), ("checks_ring", 4)]
-CHECKS = [
-    (module, ranks, name)
-    for module, ranks in LAUNCHES
-    for name in world.checks(f"{__package__}.{module}")
-]
 
-
-@pytest.mark.parametrize(("module", "ranks", "name"), CHECKS)
-def test_losses_span_ranks(module, ranks, name):
-    failure = world.results(f"{__package__}.{module}", ranks)[name]
-    assert failure is None, failure
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("checks", "name"),
+    [
+        *world.cases(2, "tests.parallel.checks_losses"),
+        *world.cases(3, "tests.parallel.checks_losses"),
+        *world.cases(4, "tests.parallel.checks_ring"),
+    ],
+)
+def test_losses_span_ranks(checks, name):
+    checks.assert_passes(name)
 
 
 def test_gather_is_the_identity_in_one_process():

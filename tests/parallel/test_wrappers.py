@@ -7,21 +7,25 @@ from gradcache import GradCacheError, step
 from tests.support import world
 from tests.support.reference import coupled, data, mlp
 
+CHECKS = "tests.parallel.checks_"
+WRAPPERS_ON_THREE = "each_|compiled|exact_batch_norm|plain_function|one_reduction"
 
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("checks", "size", "only"),
+    ("checks", "name"),
     [
-        *((checks, 2, "") for checks in ("wrappers", "sequences", "fsdp1", "deepspeed")),
-        ("wrappers", 3, "each_|compiled|exact_batch_norm|plain_function|one_reduction"),
-        ("fsdp1", 3, "each_strategy"),
-        ("deepspeed", 3, "each_stage"),
+        *world.cases(2, CHECKS + "wrappers"),
+        *world.cases(2, CHECKS + "sequences"),
+        *world.cases(2, CHECKS + "fsdp1"),
+        *world.cases(2, CHECKS + "deepspeed"),
+        *world.cases(3, CHECKS + "wrappers", only=WRAPPERS_ON_THREE),
+        *world.cases(3, CHECKS + "fsdp1", only="each_strategy"),
+        *world.cases(3, CHECKS + "deepspeed", only="each_stage"),
     ],
 )
-def test_on_real_ranks(checks, size, only):
-    """One test, so that the processes start once however pytest shares out its work."""
-    results = world.results(f"tests.parallel.checks_{checks}", size, only)
-    failures = [f"{name}\n{failure}" for name, failure in results.items() if failure]
-    assert results and not failures, failures[0]
+def test_on_real_ranks(checks, name):
+    checks.assert_passes(name)
 
 
 KILLED = """
@@ -44,6 +48,7 @@ except RuntimeError:
 """
 
 
+@pytest.mark.slow
 def test_when_a_rank_is_killed_the_others_fail_and_leave_no_files(tmp_path):
     stash = tmp_path / "stash"
     codes, logs = world.launch(["-c", KILLED, tmp_path, stash], 3, tmp_path, timeout=150)
@@ -61,6 +66,7 @@ def test_replicate_is_refused():
         step(model, [data(2, 4)], coupled)
 
 
+@pytest.mark.slow
 def test_a_process_group_without_a_named_backend(tmp_path):
     """On a CUDA build of torch that has no GPU to use, its messages must stay on the host."""
     codes, logs = world.launch(["-c", UNNAMED, tmp_path], 2, tmp_path, timeout=150)

@@ -1,54 +1,36 @@
-"""Runs checks on real gloo processes over loopback.
-
-A check is a function `check_*(rank, world)` in a module. One set of processes runs a module's
-checks, and each becomes a pytest result. By hand: `python -m tests.support.world MODULE WORLD`.
-"""
+"""Runs checks on real gloo processes over loopback. Each check takes `(rank, world)`."""
 
 import datetime
-import functools
-import importlib
-import json
 import os
-import re
-import subprocess
+import pkgutil
 import sys
-import tempfile
-import traceback
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed as dist
 
-ROOT = Path(__file__).parents[2]
+from tests.support import processes
+
 COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=60)
 
 
-def checks(module):
-    return [name for name in vars(importlib.import_module(module)) if name.startswith("check_")]
+def checks(world, *modules, only=""):
+    """The modules' checks, on one set of `world` ranks."""
+    names = [name for module in modules for name in processes.find_checks(module, only)]
+    return processes.Checks(__name__, names, _environments(world))
 
 
-def launch(arguments, world, directory, timeout=400):
-    """Start `python *arguments` for each rank, wait, and return their exit codes and output."""
-    processes = []
-    for rank in range(world):
-        settings = {
-            "RANK": rank,
-            "WORLD_SIZE": world,
-            "GLOO_SOCKET_IFNAME": _loopback(),
-            "OMP_NUM_THREADS": 1,
-        }
-        environment = os.environ | {key: str(value) for key, value in settings.items()}
-        with open(Path(directory, f"log{rank}"), "w") as log:
-            command = [sys.executable, *map(str, arguments)]
-            processes.append(
-                subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
-            )
-    try:
-        codes = [process.wait(timeout) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    return codes, [Path(directory, f"log{rank}").read_text() for rank in range(world)]
+def cases(world, *modules, only=""):
+    """A pytest parameter `(checks, name)` for each of the modules' checks."""
+    shared = checks(world, *modules, only=only)
+    ids = ["{}-{world}-{}".format(*name.split(".")[-2:], world=world) for name in shared.names]
+    return [pytest.param(shared, name, id=id_) for name, id_ in zip(shared.names, ids, strict=True)]
+
+
+def launch(arguments, world, directory, timeout):
+    """Runs `python *arguments` for each rank, and returns their exit codes and outputs."""
+    return processes.launch(arguments, _environments(world), directory, timeout)
 
 
 def join(directory, timeout=COLLECTIVE_TIMEOUT):
@@ -58,51 +40,24 @@ def join(directory, timeout=COLLECTIVE_TIMEOUT):
     return rank, world
 
 
-@functools.cache
-def results(module, world, only=""):
-    """For each check, None if it passed on all ranks, or else what went wrong."""
-    with tempfile.TemporaryDirectory() as directory:
-        _, logs = launch(["-m", __spec__.name, "--rank", module, directory, only], world, directory)
-        files = (Path(directory, f"result{rank}") for rank in range(world))
-        ranks = [json.loads(file.read_text()) if file.exists() else {} for file in files]
-    return {
-        name: "\n".join(
-            f"rank {rank}: {outcome}"
-            for rank, (done, log) in enumerate(zip(ranks, logs, strict=True))
-            if (outcome := done.get(name, f"did not finish\n{log[-2000:]}"))
-        )
-        or None
-        for name in checks(module)
-        if re.search(only, name)
-    }
+def _environments(world):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    shared = {"WORLD_SIZE": str(world), "GLOO_SOCKET_IFNAME": loopback}
+    return [{"RANK": str(rank), **shared} for rank in range(world)]
 
 
-def _loopback():
-    return "lo0" if sys.platform == "darwin" else "lo"
-
-
-def _run_rank(module, directory, only):
+def _run_rank(directory, *names):
     rank, world = join(directory)
-    done = {}
-    for name in (name for name in checks(module) if re.search(only, name)):
+
+    def run(name):
+        check = pkgutil.resolve_name(name)
         torch.manual_seed(0)
-        try:
-            getattr(sys.modules[module], name)(rank, world)
-            done[name] = None
-        except BaseException:
-            done[name] = traceback.format_exc()
-        Path(directory, f"result{rank}").write_text(json.dumps(done))
-        if done[name]:
-            os._exit(1)  # The others may be waiting in a collective. This ends their wait.
-    dist.barrier()
+        check(rank, world)
+
+    # The barrier keeps a rank that fails in the next check from spoiling this one for the others.
+    processes.serve(directory, names, run, rank, between=dist.barrier)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--rank":
-        _run_rank(*sys.argv[2:])
-    else:
-        for name, failure in results(sys.argv[1], int(sys.argv[2]), *sys.argv[3:]).items():
-            print(name, failure or "passed")
-            if failure:
-                break
+    _run_rank(*sys.argv[1:])
