@@ -1,0 +1,27 @@
+"""Reads the Python blocks, links and headings of the manual's pages."""
+
+import re
+from collections import Counter
+
+
+def pages(root):
+    return [root / "README.md", *sorted((root / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def links(page):
+    """Each local link as (file, anchor). The anchor may be empty."""
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = (target.partition("#") for target in re.findall(r"\]\((?!https?:)([^)]+)", prose))
+    return [(page.parent / file if file else page, anchor) for file, _, anchor in targets]
+
+
+def anchors(page):
+    """The anchors that GitHub gives the page's headings. It numbers those that repeat."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ +(.*?) *$", prose, re.MULTILINE)
+    counts = Counter(re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings)
+    return {f"{slug}-{n}" if n else slug for slug, count in counts.items() for n in range(count)}
