@@ -9,7 +9,15 @@ import torch
 from torch import nn
 
 from gradcache import GradCacheError, split, step, verify
-from tests.support.reference import Apply, Calls, assert_in_order, coupled, data, mlp
+from tests.support.reference import (
+    Apply,
+    Calls,
+    assert_in_order,
+    assert_matches,
+    coupled,
+    data,
+    mlp,
+)
 
 
 def counting(strength):
@@ -96,19 +104,26 @@ def test_a_loader_that_refills_arrays_is_caught(call, buffers, wrap):
 
 def test_a_loader_may_repeat_a_constant_and_reuse_freed_memory(tmp_path):
     shift = data(1, 4).numpy()
-    batches = ((torch.from_numpy(data(2, 4).numpy().copy()), shift) for _ in range(9))
+    x = data(18, 4)
+    batches = ((torch.from_numpy(piece.numpy().copy()), shift) for piece in x.split(2))
     forward = lambda m, b: m(b[0] + torch.from_numpy(b[1]))  # noqa: E731
-    assert step(mlp(), batches, coupled, forward=forward, offload=tmp_path).isfinite()
+    plain = lambda twin: coupled(forward(twin, (x, shift)))  # noqa: E731
+    assert_matches(mlp(), batches, coupled, plain, forward=forward, offload=tmp_path)
 
 
 def test_empty_tensors_and_views_of_one_array_are_no_refills():
+    squares = data(3, 4, 4)
+
     def loader():
         for index in range(3):
-            square = data(4, 4).numpy()
+            square = squares[index].numpy().copy()
             boxes = torch.zeros(0, 4).neg_() if index else torch.zeros(0, 4)
             yield torch.from_numpy(square), torch.from_numpy(square.T), boxes
 
-    assert step(mlp(), loader(), coupled, forward=lambda m, b: m(b[0] + b[1])).isfinite()
+    def plain(twin):
+        return coupled(twin((squares + squares.mT).flatten(0, 1)))
+
+    assert_matches(mlp(), loader(), coupled, plain, forward=lambda m, b: m(b[0] + b[1]))
 
 
 def test_a_retry_finds_a_graph_from_outside_the_step_whole():
@@ -126,8 +141,9 @@ def test_a_retry_finds_a_graph_from_outside_the_step_whole():
 
 
 def test_a_loader_may_fill_one_tensor_part_by_part():
-    whole = data(6, 4)
-    assert step(mlp(), (piece.normal_() for piece in whole.split(2)), coupled).isfinite()
+    whole, x = data(6, 4), data(6, 4)
+    batches = map(torch.Tensor.copy_, whole.split(2), x.split(2))
+    assert_matches(mlp(), batches, coupled, lambda twin: coupled(twin(x)))
 
 
 def test_rounding_noise_is_no_alarm():
@@ -136,6 +152,7 @@ def test_rounding_noise_is_no_alarm():
     assert_in_order(model, torch.randn(8, 4), tolerance=1e-5)
 
 
+@pytest.mark.slow
 def test_a_compiler_that_gives_up_between_the_passes_is_caught():
     model = torch.compile(mlp(nn.Dropout(0.5)).float())
 
@@ -174,13 +191,13 @@ def test_a_bad_loss_raises():
 
 def test_infinities_in_a_mask_are_no_fault():
     x, mask = data(4, 4), torch.tensor([0, 0, -torch.inf]).repeat(4, 1)
-    loss = step(
+    assert_matches(
         mlp(),
         split((x, mask), 2),
         lambda z, m: (z + m).logsumexp(1).sum(),
+        lambda twin: (twin(x) + mask).logsumexp(1).sum(),
         forward=lambda net, b: (net(b[0]), b[1]),
     )
-    assert loss.isfinite()
 
 
 @pytest.mark.parametrize(("scale", "size"), [(2.0**40, 1.0), (2.0, 1e6)])

@@ -441,17 +441,26 @@ def test_a_large_input_that_the_model_keeps_is_not_overwritten(memory):
 
 def test_a_state_that_is_seeded_whenever_the_generator_is_set(monkeypatch):
     """As cuDNN's recurrent layers have for dropout."""
-    hidden, restore = [None], generators._torch_source
+    hidden, factors, restore = [None], [], generators._torch_source
 
     def noticing(get, set_):
         return restore(get, lambda state: (set_(state), hidden.__setitem__(0, None)))
 
     def dropout(m, x):
         hidden[0] = hidden[0] or random.Random(torch.randint(2**30, ()).item())
-        return x * hidden[0].random()
+        factors.append(hidden[0].random())
+        return x * factors[-1]
 
     monkeypatch.setattr(generators, "_torch_source", noticing)
     with pytest.raises(GradCacheError, match="did not repeat"):
         step(mlp(Apply(dropout)), split(data(8, 4), 2), coupled)
     monkeypatch.setattr("gradcache._state.transaction.draws_in_cudnn", lambda module: True)
-    assert step(mlp(Apply(dropout)), split(data(8, 4), 2), coupled).isfinite()
+    model, x = mlp(Apply(dropout)), data(8, 4)
+    twin = copy.deepcopy(model)
+    factors.clear()
+    loss = step(model, split(x, 2), coupled)
+    drawn = torch.tensor(factors[:4], dtype=torch.float64).repeat_interleave(2)[:, None]
+    expected = coupled(twin[2:](twin[0](x) * drawn))
+    expected.backward()
+    assert_close(loss, expected.detach())
+    assert_same(model, twin)

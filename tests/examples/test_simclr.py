@@ -23,6 +23,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 
+from tests.support.reference import assert_same
+
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def photos(tmp_path):
@@ -116,14 +120,16 @@ def test_script_runs_on_a_flat_folder_and_fails_without_a_traceback(photos, tmp_
 
 @pytest.mark.parametrize("norm", ["group", "batch"])
 def test_resnet_trains_with_either_norm(norm):
-    model = SimCLR("resnet18", norm, 3, 16)
+    model = SimCLR("resnet18", norm, 3, 16).double()
     kinds = {type(module) for module in model.modules()}
     assert (torch.nn.BatchNorm2d in kinds, torch.nn.GroupNorm in kinds) == (
         norm == "batch",
         norm == "group",
     )
-    simclr.true_batch(model, torch.randn(4, 2, 3, 16, 16), Settings())
-    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    plain, views = copy.deepcopy(model), torch.randn(4, 2, 3, 16, 16, dtype=torch.float64)
+    simclr.true_batch(model, views, Settings())
+    NTXentLoss(Settings().temperature)(*plain(views)).backward()
+    assert_same(model, plain, 1e-8)
 
 
 @pytest.mark.parametrize("norm", ["group", "batch"])

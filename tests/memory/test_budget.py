@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcache import GradCacheError, split, step
-from gradcache._batchnorm import segments
 from tests.support.measure import peak_bytes
 from tests.support.models import LAYERS, block, deep, update_in_place
 from tests.support.reference import (
@@ -80,11 +80,25 @@ def test_any_budget_is_exact_with_batch_norm(memory, name):
     assert_full_batch(mlp(block(), LAYERS[name]()), data(9, 4), memory=memory)
 
 
-def test_batch_norms_segments_are_kept_too(monkeypatch):
-    runs, run_segment = [], segments.run_segment
-    monkeypatch.setattr(segments, "run_segment", lambda *a: runs.append(1) or run_segment(*a))
-    step(mlp(block(), block()), split(data(8, 4), 2), coupled, memory="1MiB")
-    assert len(runs) == 3 * 4
+class Products(TorchDispatchMode):
+    """Counts the matrix products of linear layers' forward passes, however the layers are run."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function is torch.ops.aten.addmm.default
+        return function(*args, **(kwargs or {}))
+
+
+def test_batch_norms_segments_are_kept_too():
+    def products(count, memory):
+        with Products() as counter:
+            step(mlp(block(), block()), split(data(2 * count, 4), 2), coupled, memory=memory)
+        return counter.count
+
+    # Four more micro-batches go through four linear layers. The difference leaves out the tracing.
+    assert products(8, "1MiB") - products(4, "1MiB") == 4 * 4
+    assert products(8, None) - products(4, None) >= 2 * 4 * 4
 
 
 @pytest.mark.parametrize("memory", [-1, 0.5, True, "lots", "6 parsecs", [1]])

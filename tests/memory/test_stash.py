@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -40,8 +41,27 @@ def block(size, value=1):
     return torch.full((size,), value, dtype=torch.uint8)
 
 
-def status(stash):
-    return os.fstat(stash._file._file.fileno())
+@contextmanager
+def noting_files():
+    """Yields a list, which gets each temporary file that is opened."""
+    files, open_file = [], tempfile.TemporaryFile
+
+    def noting(*args, **kwargs):
+        files.append(open_file(*args, **kwargs))
+        return files[-1]
+
+    with mock.patch("tempfile.TemporaryFile", noting):
+        yield files
+
+
+def stash_and_file(offload):
+    """A new stash, and the temporary file that it opened or None."""
+    with noting_files() as files:
+        return Stash(offload), files[-1] if files else None
+
+
+def status(file):
+    return os.fstat(file.fileno())
 
 
 def child(code, directory):
@@ -102,9 +122,10 @@ def test_auto_touches_nothing_until_it_is_used():
 def test_auto_spills_and_comes_back(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(room, "memory_room", lambda: 250)
-    stash = Stash("auto")
-    held = [stash.put(block(100, value)) for value in range(4)]
-    assert status(stash).st_size == 200
+    with noting_files() as files:
+        stash = Stash("auto")
+        held = [stash.put(block(100, value)) for value in range(4)]
+    assert [status(file).st_size for file in files] == [200]
     assert [stored.load()[0] for stored in held] == [0, 1, 2, 3]
     memory = weakref.ref(held.pop(0).load())
     assert memory() is None
@@ -113,31 +134,33 @@ def test_auto_spills_and_comes_back(monkeypatch, tmp_path):
 
 
 def test_file_space_is_reused_and_returned(tmp_path):
-    stash = Stash(tmp_path / "new" / "folder")
+    stash, file = stash_and_file(tmp_path / "new" / "folder")
     held = [stash.put(block(100, value)) for value in range(3)]
     del held[0]
     held.insert(0, stash.put(block(100, 7)))
-    assert status(stash).st_size == 300 and [s.load()[-1] for s in held] == [7, 1, 2]
+    assert status(file).st_size == 300 and [s.load()[-1] for s in held] == [7, 1, 2]
     for size in (200, 100, 0):
         held.pop()
-        assert status(stash).st_size == size
-    assert stat.S_IMODE(status(stash).st_mode) == 0o600 and status(stash).st_nlink == 0
+        assert status(file).st_size == size
+    assert stat.S_IMODE(status(file).st_mode) == 0o600 and status(file).st_nlink == 0
 
 
 def test_a_drop_during_a_transfer_does_not_hang(tmp_path):
-    stash = Stash(tmp_path)
+    stash, file = stash_and_file(tmp_path)
     first, last = stash.put(block(10)), stash.put(block(10))
     with stash._file._lock:
         del last
-    assert torch.equal(first.load(), block(10)) and status(stash).st_size == 10
+    assert torch.equal(first.load(), block(10)) and status(file).st_size == 10
 
 
-def test_close_frees_everything(stash):
+@pytest.mark.parametrize("place", ["memory", "file"])
+def test_close_frees_everything(place, tmp_path):
+    stash, file = stash_and_file("auto" if place == "memory" else tmp_path)
     stored = stash.put(block(10))
-    memory, file = weakref.ref(stored.load()), stash._file
+    memory = weakref.ref(stored.load())
     stash.close()
     stash.close()
-    assert memory() is None and (file is None or file._file.closed)
+    assert memory() is None and (place == "memory" or file.closed)
     for use in (stored.load, lambda: stash.put(block(1))):
         with pytest.raises(UsageError, match="closed"):
             use()
@@ -161,10 +184,10 @@ def test_bad_places_are_refused(tmp_path):
 
 @pytest.mark.parametrize("outcome", [0, OSError(errno.ENOSPC, "x"), OSError(errno.EDQUOT, "x")])
 def test_a_full_disk_is_explained(tmp_path, outcome):
-    stash = Stash(tmp_path)
+    stash, file = stash_and_file(tmp_path)
     stash.expected = 3 * 2**30
     with (
-        mock.patch.object(stash._file._file, "write", side_effect=[4, outcome]),
+        mock.patch.object(file, "write", side_effect=[4, outcome]),
         pytest.raises(StorageError, match=r"3\.0 GiB.*are free.*`offload=`") as caught,
     ):
         stash.put(block(10))
@@ -172,8 +195,7 @@ def test_a_full_disk_is_explained(tmp_path, outcome):
 
 
 def test_partial_transfers_go_on_and_a_short_file_is_an_error(tmp_path):
-    stash, x = Stash(tmp_path), torch.randn(25)
-    file = stash._file._file
+    (stash, file), x = stash_and_file(tmp_path), torch.randn(25)
     write, read = file.write, file.readinto
     with (
         mock.patch.object(file, "write", lambda view: write(view[:7])),
@@ -186,6 +208,7 @@ def test_partial_transfers_go_on_and_a_short_file_is_an_error(tmp_path):
         stored.load()
 
 
+@pytest.mark.slow
 def test_a_real_limit_a_fork_and_a_kill(tmp_path):
     code = """
 import resource, signal

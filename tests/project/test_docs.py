@@ -2,34 +2,54 @@
 
 import inspect
 import re
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import gradcache
+from tests.project.manual import anchors, blocks, links, pages
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = pages(ROOT)
+PACKAGE = str(Path(gradcache.__file__).parent)
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+@contextmanager
+def first_call_into_the_package():
+    """Yields a list, which gets the name of the first of the package's functions that is called."""
+    called, before = [], sys.getprofile()
+
+    def notice(frame, event, _):
+        code = frame.f_code
+        is_function = code.co_flags & inspect.CO_OPTIMIZED  # An import runs other code too.
+        if is_function and code.co_filename.startswith(PACKAGE):
+            called.append(code.co_name)
+            sys.setprofile(before)
+
+    sys.setprofile(notice)
+    try:
+        yield called
+    finally:
+        sys.setprofile(before)
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for block in blocks(page):
-        exec(compile(block, page.name, "exec"), namespace)
-    assert any("gradcache" in block for block in blocks(page))
+    with first_call_into_the_package() as called:
+        for block in blocks(page):
+            exec(compile(block, page.name, "exec"), namespace)
+    assert called, "The page's snippets never call the library, so running them shows nothing."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [file for file, _ in links(page) if not file.exists()] == []
+    sections = [(file, anchor) for file, anchor in links(page) if anchor and file.suffix == ".md"]
+    assert [f"{file.name}#{name}" for file, name in sections if name not in anchors(file)] == []
 
 
 def test_the_reference_names_everything_that_is_public():
