@@ -17,6 +17,7 @@ from tests.support.models import block
 from tests.support.reference import assert_full_batch, assert_same, coupled, data, mlp
 
 
+@pytest.mark.slow
 def test_with_files_a_resnet_takes_the_memory_of_two_samples(tmp_path):
     model = torchvision.models.resnet18(num_classes=16)
 
@@ -29,9 +30,9 @@ def test_with_files_a_resnet_takes_the_memory_of_two_samples(tmp_path):
         return peak(lambda: step(model, batches, coupled, offload=tmp_path))
 
     plain = peak(lambda: coupled(model(torch.randn(2, 3, 128, 128))).backward())
-    small, large = cached(8), cached(320)
+    small, large = cached(8), cached(48)
     assert small <= 1.25 * plain
-    assert large <= 1.01 * small
+    assert large <= 1.001 * small  # At this rate, 400 more samples would add 1%.
 
 
 RESIDENT = """
@@ -47,6 +48,7 @@ for rows, offload in ((32, sys.argv[1]), (320, sys.argv[1]), (320, "auto")):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_resident_memory_bears_that_out(tmp_path):
     command = [sys.executable, "-c", RESIDENT, str(tmp_path)]

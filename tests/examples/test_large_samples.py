@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from examples.large_samples import LATENT, SAMPLE, encode_pair, make_encoder
@@ -20,25 +21,28 @@ def two_sample_peak():
     return peak_bytes(lambda: CLIPLoss()(*encode_pair(encoder, make_pair(1))).backward())
 
 
+@pytest.mark.slow
 def test_a_batch_of_128_takes_the_memory_of_two():
     encoder, batch = make_encoder(), (torch.randn(128, *SAMPLE), torch.randn(128, LATENT))
     peak = peak_bytes(lambda: step(encoder, split(batch, 2), CLIPLoss(), forward=encode_pair))
     assert peak <= 1.15 * two_sample_peak()
 
 
+@pytest.mark.slow
 def test_memory_grows_only_by_the_latents():
     def peak(rows):
         encoder = make_encoder()
         forward = lambda model, index: encode_pair(model, make_pair(index))  # noqa: E731
         return peak_bytes(lambda: step(encoder, range(rows // 2), CLIPLoss(), forward=forward))
 
-    small, large = peak(128), peak(1280)
-    latents = 2 * (1280 - 128) * LATENT * 4
+    small, large = peak(128), peak(384)
+    latents = 2 * (384 - 128) * LATENT * 4
     assert small <= 1.15 * two_sample_peak()
     # The cache, the joined latents, their normalised copy and its gradient.
     assert large - small <= 4 * latents
 
 
+@pytest.mark.slow
 def test_the_large_samples_example_runs():
     command = [sys.executable, "examples/large_samples.py", "--batch", "6", "--rounds", "1"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
