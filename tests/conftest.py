@@ -20,6 +20,11 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA device")
 
 
+def pytest_collection_modifyitems(items):
+    """Puts the longest files first, so that one worker is not left alone with them at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "parallel")
+
+
 def pytest_ignore_collect(collection_path):
     """The search for doctests would import the helpers, and one of them registers a device."""
     return (collection_path.is_file() and not collection_path.name.startswith("test_")) or None

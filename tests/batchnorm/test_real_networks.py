@@ -42,6 +42,7 @@ def loss_fn(z):
     return coupled(nn.functional.normalize(z.flatten(1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_gradients_and_buffers_equal_the_full_batch(name):
     model, images = NETWORKS[name]().double(), data(7, 3, 64, 64)
@@ -74,6 +75,7 @@ def test_twenty_steps_of_simclr_end_at_the_same_weights():
     assert (model[0].weight - start).norm() > 0.1
 
 
+@pytest.mark.slow
 def test_efficientnet_with_its_random_layers_on():
     model = models.efficientnet_b0(num_classes=8, stochastic_depth_prob=0.5).double()
     batches, parameters = split(data(6, 3, 32, 32), 2), list(model.parameters())

@@ -135,6 +135,7 @@ def test_widths_drawn_inside_forward_pool_statistics_by_width(parallel, monkeypa
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Exact BatchNorm")
 def test_memory_is_flat_over_500_steps_of_random_widths(parallel):
     readings = []

@@ -77,12 +77,14 @@ def distance_from_kept_graphs(model, batch, forward, precision, size=2):
     return (ours - gradient(model)).norm() / ours.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [None, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("make", [bert, pretrained_bert, vit, convnext])
 def test_under_autocast(make, precision):
     assert distance_from_kept_graphs(*make(), precision) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "precision"), [(bert, torch.bfloat16), (vit, None), (convnext, torch.float16)]
 )

@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+pytestmark = pytest.mark.slow
+
 
 def test_gradient_and_statistics_are_the_whole_batchs():
     model = clip.CLIP(1, ["cat", "dog", "polar bear"]).double()

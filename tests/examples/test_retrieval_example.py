@@ -17,6 +17,8 @@ from sklearn.metrics import top_k_accuracy_score
 
 from gradcache.losses import InfoNCELoss
 
+pytestmark = pytest.mark.slow
+
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 

@@ -10,6 +10,8 @@ import _ranks
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(_ranks.__file__).parent
 # Three micro-batches, of 3, 3 and 2 images: the first of two ranks has one and the second has two.
 OPTIONS = "--data digits --batch 8 --micro-batch 3 --steps 3 --save-every 1 --device cpu --compare"

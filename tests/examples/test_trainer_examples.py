@@ -13,6 +13,7 @@ def directory():
         yield directory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["with_lightning", "with_trainer"])
 def test_the_example_learns(name, directory, monkeypatch):
     monkeypatch.chdir(directory)

@@ -78,6 +78,7 @@ def test_hugging_face_clip_and_siglip_equal_their_own_loss(name, size):
     assert_matches(model, split(batch, size), loss, plain, forward=forward)
 
 
+@pytest.mark.slow
 def test_a_sentence_transformer():
     model = (
         SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").double().eval()

@@ -176,6 +176,7 @@ def test_what_would_learn_without_noise_is_refused():
         )
 
 
+@pytest.mark.slow
 def test_a_short_private_run_learns_on_digits():
     """Match the top half of a digit with its bottom half."""
     images = torch.tensor(load_digits().data, dtype=torch.float32) / 16 - 0.3

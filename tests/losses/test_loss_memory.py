@@ -22,6 +22,7 @@ def test_twice_the_rows_take_at_most_twice_the_memory(name, route):
     assert peak(loss, name, 2048, 16) <= 2.1 * peak(loss, name, 1024, 16)
 
 
+@pytest.mark.slow
 def test_clip_on_65536_pairs():
     used = peak(build("clip"), "clip", 65536, 128) / MIB
     print(f"{used:.1f} MiB")

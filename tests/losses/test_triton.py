@@ -183,10 +183,12 @@ def in_subprocess(call, interpret):
     assert done.returncode == 0, done.stderr[-4000:]
 
 
+@pytest.mark.slow
 def test_the_interpreted_kernel_matches_dense_float64():
     in_subprocess("tests.check_values(); tests.check_extremes(); tests.check_trial()", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_it_compiles_within_shared_memory(architecture):
     in_subprocess(f"tests.check_compiles({architecture})", False)

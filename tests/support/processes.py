@@ -102,7 +102,7 @@ class Checks:
 
 
 def serve(directory, names, run, rank=0, between=lambda: None):
-    """A worker's loop. It calls `run(name)` and then `between()` for each check, until one fails."""
+    """A worker's loop. For each check it calls `run(name)` and `between()`, until one fails."""
     done = {}
     for name in names:
         try:
