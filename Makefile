@@ -1,14 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-fast lint bench gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/simclr.py --compare $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-fast: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -18,10 +24,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
-gpu-check: $(VENV)/.dev
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
-	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python -m tests.benchmarks
+# This uses $(PYTHON) as it is and installs nothing, since a GPU machine may reach no registry.
+gpu-check:
+	$(PYTHON) -m tests.gpu_check $(PARTS) $(if $(DEVICE),--device "$(DEVICE)") $(if $(REPORT),--report "$(REPORT)")
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -15,7 +15,14 @@ from torch import nn
 
 from gradcache import split, step, verify
 from gradcache.losses import CLIPLoss, InfoNCELoss, SigLIPLoss
-from tests.reference import assert_full_batch, assert_matches, assert_same, coupled, data, mlp
+from tests.support.reference import (
+    assert_full_batch,
+    assert_matches,
+    assert_same,
+    coupled,
+    data,
+    mlp,
+)
 
 SMALL = {
     "hidden_size": 16,
@@ -71,6 +78,7 @@ def test_hugging_face_clip_and_siglip_equal_their_own_loss(name, size):
     assert_matches(model, split(batch, size), loss, plain, forward=forward)
 
 
+@pytest.mark.slow
 def test_a_sentence_transformer():
     model = (
         SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").double().eval()
