@@ -60,7 +60,12 @@ class Assembly:
             self._build_towers(arguments)
             self._build_schedules(keeps_graphs and self.is_training and not self.ranks.in_lockstep)
             self.objective = Objective(
-                *(loss_fn, self.towers, self.caches, self.ranks, self.survey, self.weights),
+                loss_fn,
+                self.towers,
+                self.caches,
+                self.ranks,
+                self.survey,
+                self.weights,
                 takes_tuple=arguments.has_towers,
                 must_be_finite=self.is_training and not (is_rehearsal or self._skips_overflow()),
                 pools_statistics=options.pools_statistics,

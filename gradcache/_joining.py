@@ -27,14 +27,14 @@ def find_layouts(tower: Tower, cache: Cache) -> dict[int, Layout]:
     for column in columns:
         if column not in shared and _only_looks_like_rows(column, shared, columns, input_rows):
             shared.add(column)
-    untrimmed = _untrimmed_outputs(tower) if _may_be_token_level(columns, batches) else None
+    untrimmed = _untrimmed_outputs(tower) if _may_be_token_level(columns, batches) else {}
     tower.wait_for_other_ranks()
     layouts = {}
     for position, column in cache.columns.items():
         if column in shared:
             layouts[position] = Layout(is_shared=True)
         elif batches[0].origins:
-            layouts[position] = _unpacked(column, batches, untrimmed and untrimmed[position])
+            layouts[position] = _unpacked(column, batches, untrimmed.get(position))
         else:
             layouts[position] = Layout()
         if column not in shared:
@@ -114,7 +114,7 @@ def _may_be_token_level(columns: list[Column], batches: Sequence[MicroBatch]) ->
     return False
 
 
-def _untrimmed_outputs(tower: Tower) -> list[Any]:
+def _untrimmed_outputs(tower: Tower) -> dict[int, Any]:
     """The outputs for up to two of the shortest rows, with their padding put back."""
     batch = tower.batches[-1]
     whole = _tree.unflatten(packing.untrimmed(batch.load(), batch.origins), batch.structure)
@@ -122,7 +122,7 @@ def _untrimmed_outputs(tower: Tower) -> list[Any]:
     (few,) = rows.cut(whole, count, [min(2, count)], list(range(min(2, count))))
     norms = [module for module in tower.modules if isinstance(module, BatchNorm)]
     with torch.no_grad(), tower.extra_call(few, in_eval_mode=norms) as outputs:
-        return outputs.items
+        return dict(enumerate(outputs.items))
 
 
 def _unpacked(column: Column, batches: Sequence[MicroBatch], untrimmed: Tensor | None) -> Layout:

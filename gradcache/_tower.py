@@ -59,7 +59,9 @@ class Tower:
         self.is_training = torch.is_grad_enabled()
         self.first_calls: dict[MicroBatch, FirstCall] = {}
         self._state, self._ranks, self._inspect, self._progress = state, ranks, inspect, progress
-        self._pinned: list[TensorCopies] = []  # Buffers that are put back before every call.
+        self._pinned = [
+            TensorCopies([])
+        ]  # Put back before every call. The first is spectral norm's.
         self._read_only: set[MicroBatch] = set()  # A call has left their inputs unchanged.
         self._graph_sizes: set[int] = set()
         self._is_in_order = self._is_last_of_pass = False
@@ -67,7 +69,7 @@ class Tower:
     def begin(self, start: Snapshot) -> None:
         """Forget any calls so far. `start` must show the present state."""
         self._start = start
-        self._pinned = [TensorCopies(power_iteration_vectors(self.modules))]
+        self._pinned[0] = TensorCopies(power_iteration_vectors(self.modules))
         for record in (self.first_calls, self._read_only, self._graph_sizes):
             record.clear()
 

@@ -12,8 +12,10 @@ schedules, the routes, bring all micro-batches to a call together:
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
+from torch import nn
 
 from gradcache._backward import Backward
 from gradcache._batchnorm.intercept import Sites
@@ -94,8 +96,10 @@ class ExactBatchNorm:
             sites, reason = start_over(), str(error)
             kept.clear()
         if reason or route.name == "sweeps":
-            findings = self._survey, self._weights, self._check
-            schedule = Sweeps(tower, cache, sites, *findings, lambda: self._warn(reason, sites))
+            announce = partial(_warn_of_sweeps, tower.encoder.model, reason, sites)
+            schedule = Sweeps(
+                tower, cache, sites, self._survey, self._weights, self._check, announce
+            )
             schedule.encode(start)
         if sites:
             return schedule
@@ -120,13 +124,13 @@ class ExactBatchNorm:
         ):
             yield
 
-    def _warn(self, reason: str | None, sites: Sites) -> None:
-        if reason:
-            model, calls = self._tower.encoder.model, len(sites)
-            warn_once(
-                (model, "sweeps"),
-                f"Exact BatchNorm cannot trace this {type(model).__name__}, because {reason}. The "
-                f"gradient is still exact, but the model runs from its start twice for each of its "
-                f"{calls} BatchNorm calls, so a step takes about {(2 * calls + 6) / 4:.0f} times "
-                'as long. Remove the cause, or accept batch_norm="micro".',
-            )
+
+def _warn_of_sweeps(model: nn.Module, reason: str | None, sites: Sites) -> None:
+    if reason:
+        warn_once(
+            (model, "sweeps"),
+            f"Exact BatchNorm cannot trace this {type(model).__name__}, because {reason}. The "
+            f"gradient is still exact, but the model runs from its start twice for each of its "
+            f"{len(sites)} BatchNorm calls, so a step takes about {(2 * len(sites) + 6) / 4:.0f} "
+            'times as long. Remove the cause, or accept batch_norm="micro".',
+        )

@@ -237,7 +237,7 @@ def test_a_fault_at_every_call_of_the_sweeps_is_undone():
 
 
 def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monkeypatch, tmp_path):
-    from gradcache._stash import Stash
+    from gradcache._memory.stash import Stash
 
     model, batches = mlp(block(), nn.Dropout(0.2), block()), split(data(6, 4), 2)
     coupled(model(data(4, 4))).backward()

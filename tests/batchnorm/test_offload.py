@@ -11,7 +11,7 @@ import torch
 import torchvision
 
 from gradcache import GradCacheError, split, step
-from gradcache._stash import Stash
+from gradcache._memory.stash import Stash
 from tests.support.measure import peak_bytes
 from tests.support.models import block
 from tests.support.reference import assert_full_batch, assert_same, coupled, data, mlp
@@ -77,7 +77,7 @@ def test_with_less_room_fewer_cuts_are_kept(monkeypatch):
 
 
 def test_a_full_disk_names_the_size_and_is_undone(tmp_path, monkeypatch):
-    from gradcache._stash.file import File
+    from gradcache._memory.file import File
 
     model, write, writes = mlp(block(), block()), File.write, iter(range(9))
     before = copy.deepcopy(model)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from gradcache import GradCacheError, split, step
-from gradcache._cache import rounding
+from gradcache import _precision as rounding
 from tests.support.reference import Apply, assert_in_order, coupled, data, mlp
 
 NOISE = random.SystemRandom()  # A step cannot rewind it, as it cannot rewind the order of atomics.

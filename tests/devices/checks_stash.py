@@ -6,7 +6,8 @@ from unittest import mock
 
 import torch
 
-from gradcache._stash import Stash, download
+from gradcache._memory import download
+from gradcache._memory.stash import Stash
 from tests.support.toy_device import DEVICE, meter
 from tests.support.toy_streams import downloading
 

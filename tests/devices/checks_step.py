@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import gradcache
-from gradcache._device import cudagraphs, transfer
+from gradcache._inputs import transfer
+from gradcache._torch import cudagraphs
 from tests.devices import scenarios
 from tests.support.reference import Apply, assert_same, coupled, data, mlp
 from tests.support.toy_device import DEVICE, meter
@@ -153,3 +154,16 @@ def check_float32_totals_go_to_the_host_where_the_device_has_no_room():
     gradcache.step(model, batches, torch.sum, forward=lambda m, x: m(x)[:, :1])
     assert model.weight.grad[0].item() == 320
     assert meter.reads == 2 + 1 + 1 + len(range(8, 320, 16))
+
+
+def check_a_large_input_is_not_loaded_ahead():
+    """Samples of shape (80, 105, 90) take a large part of a step's memory."""
+    twin = Apply(lambda self, x: self.net(x[:, :4]), net=mlp())
+    model, x = copy.deepcopy(twin).to(DEVICE), data(8, 2**19)
+    with prefetching():
+        meter.reset()
+        before = meter.live
+        gradcache.step(model, gradcache.split(x, 2), coupled)
+    assert 1 <= (meter.peak - before) / x[:2].nbytes < 1.01
+    coupled(twin(x)).backward()
+    assert_same(scenarios.copy_to_host(model), twin)

@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradcache import GradCacheError, cached_loss, split, step
-from gradcache._state.transaction import State
+from gradcache._ranks.ranks import Ranks
+from gradcache._ranks.wrapper import Wrapper
 from tests.support.faults import Fault
 from tests.support.measure import peak_bytes
 from tests.support.models import update_in_place
@@ -26,9 +27,10 @@ from tests.support.reference import (
 
 @pytest.fixture(params=[False, True], ids=["plain", "as under DDP"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr(
-        State, "bypasses_accumulators", property(lambda _: request.param, lambda *_: None), False
-    )
+    class Watching(Wrapper):
+        watches_accumulators = request.param
+
+    monkeypatch.setattr("gradcache._assembly.find_ranks", lambda *_: Ranks([Watching()], None, []))
 
 
 @pytest.mark.usefixtures("either_way")

@@ -8,7 +8,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from gradcache import split, step
-from gradcache._device import cudagraphs
+from gradcache._torch import cudagraphs
 from tests.support.reference import (
     Apply,
     Calls,

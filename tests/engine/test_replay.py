@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 from gradcache import GradCacheError, split, step
-from gradcache._state import generators
+from gradcache import _random as generators
 from tests.support.models import update_in_place
 from tests.support.reference import (
     Apply,
@@ -454,7 +454,7 @@ def test_a_state_that_is_seeded_whenever_the_generator_is_set(monkeypatch):
     monkeypatch.setattr(generators, "_torch_source", noticing)
     with pytest.raises(GradCacheError, match="did not repeat"):
         step(mlp(Apply(dropout)), split(data(8, 4), 2), coupled)
-    monkeypatch.setattr("gradcache._state.transaction.draws_in_cudnn", lambda module: True)
+    monkeypatch.setattr("gradcache._random._draws_in_cudnn", lambda module: True)
     model, x = mlp(Apply(dropout)), data(8, 4)
     twin = copy.deepcopy(model)
     factors.clear()

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 from gradcache._errors import StorageError, UsageError
-from gradcache._stash import Stash, room
-from gradcache._stash.space import Space
+from gradcache._memory import room
+from gradcache._memory.space import Space
+from gradcache._memory.stash import Stash
 from tests.support.measure import peak_bytes
 
 DTYPES = [torch.float64, torch.bfloat16, torch.float16, torch.bool, torch.complex64, torch.int8]
@@ -65,7 +66,9 @@ def status(file):
 
 
 def child(code, directory):
-    start = "import os, sys, torch\nfrom gradcache._stash import Stash\ns = Stash(sys.argv[1])\n"
+    start = (
+        "import os, sys, torch\nfrom gradcache._memory.stash import Stash\ns = Stash(sys.argv[1])\n"
+    )
     command = [sys.executable, "-c", start + code, str(directory)]
     return subprocess.run(
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120
@@ -114,7 +117,7 @@ def test_only_small_views_are_copied():
 
 
 def test_auto_touches_nothing_until_it_is_used():
-    with mock.patch("gradcache._stash.stash.room") as a, mock.patch("os.open") as b:
+    with mock.patch("gradcache._memory.stash.room") as a, mock.patch("os.open") as b:
         Stash("auto").close()
     assert not a.mock_calls and not b.mock_calls
 
@@ -185,7 +188,7 @@ def test_bad_places_are_refused(tmp_path):
 @pytest.mark.parametrize("outcome", [0, OSError(errno.ENOSPC, "x"), OSError(errno.EDQUOT, "x")])
 def test_a_full_disk_is_explained(tmp_path, outcome):
     stash, file = stash_and_file(tmp_path)
-    stash.expected = 3 * 2**30
+    stash.expect(3 * 2**30)
     with (
         mock.patch.object(file, "write", side_effect=[4, outcome]),
         pytest.raises(StorageError, match=r"3\.0 GiB.*are free.*`offload=`") as caught,

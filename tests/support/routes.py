@@ -2,12 +2,10 @@
 
 import tempfile
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
-from gradcache._batchnorm import segments, tracing
-from gradcache._batchnorm.tape import Untraceable
+from gradcache._options import Route
 
 WAYS = ("segments", "files", "fewer cuts", "sweeps")
 
@@ -26,17 +24,11 @@ def taking(way, stride=2):
 
     The way "fewer cuts" keeps one cut in every `stride`.
     """
-
-    def refuse(tower):
-        raise Untraceable("the test says so")
-
-    choose = (lambda *_: (stride, 0)) if way == "fewer cuts" else segments.choose_stride
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        mock.patch.object(segments, "choose_stride", choose),
-        mock.patch.object(tracing, "_refuse_hooks", refuse) if way == "sweeps" else nullcontext(),
-        traced(),
-    ):
-        warnings.filterwarnings("ignore", ".*the test says so")
-        yield {"offload": directory} if way == "files" else {}
+    with tempfile.TemporaryDirectory() as directory:
+        yield {
+            "segments": {"batch_norm": Route("segments")},
+            "files": {"batch_norm": Route("segments"), "offload": directory},
+            "fewer cuts": {"batch_norm": Route("segments", stride)},
+            "sweeps": {"batch_norm": Route("sweeps")},
+        }[way]
         assert not list(Path(directory).iterdir())

@@ -7,8 +7,8 @@ from unittest import mock
 
 import torch
 
-from gradcache._device import transfer
-from gradcache._stash import download, stash
+from gradcache._inputs import transfer
+from gradcache._memory import download, stash
 from tests.support.toy_device import meter, on_host
 
 

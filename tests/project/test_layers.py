@@ -1,0 +1,90 @@
+"""The package's structure, as docs/architecture.md describes it."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import gradcache
+
+PACKAGE = Path(gradcache.__file__).parent
+FILES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+
+# From the bottom up. A part may import only those that come before it.
+FOUNDATIONS = "_errors _tree _torch _precision _random _options _calling _model _memory _state"
+ENGINE = "_ranks _inputs _cache _encoder _tower _transaction _backward _engine"
+FEATURES = "_checks _batchnorm _parallel _joining _objective"
+ENTRY_POINTS = "_arguments _assembly _stepping _autosize _step _deferred _verify"
+LAYERS = f"{FOUNDATIONS} {ENGINE} {FEATURES} {ENTRY_POINTS} losses __init__ integrations".split()
+
+
+def part_of(path):
+    return path.parts[0].removesuffix(".py")
+
+
+def nodes(kind, outside=()):
+    for path, tree in FILES.items():
+        if not str(path).startswith(outside):
+            yield from ((path, node) for node in ast.walk(tree) if isinstance(node, kind))
+
+
+def imports():
+    """Pairs of a file and a top-level part that it imports."""
+    for path, node in nodes(ast.ImportFrom):
+        assert node.level == 0, path
+        package, _, rest = node.module.partition(".")
+        if package == "gradcache":
+            names = [rest.split(".")[0]] if rest else [alias.name for alias in node.names]
+            yield from ((path, name if name in LAYERS else "__init__") for name in names)
+    for path, node in nodes(ast.Import):
+        assert not any(alias.name.startswith("gradcache") for alias in node.names), path
+
+
+def test_imports_go_down_only():
+    assert set(map(part_of, FILES)) == set(LAYERS)
+    upward = [(p, to) for p, to in imports() if LAYERS.index(to) > LAYERS.index(part_of(p))]
+    assert upward == []
+
+
+def test_the_losses_do_not_import_the_engine():
+    used = {to for path, to in imports() if part_of(path) == "losses"}
+    assert used <= {*FOUNDATIONS.split(), "_ranks", "losses"}
+
+
+def test_only_the_adapters_name_a_wrapper():
+    """Messages may, since a remedy can be to use another wrapper."""
+    wrapper = re.compile("ddp|DistributedDataParallel|fsdp|deepspeed", re.IGNORECASE)
+    kinds = ast.Name, ast.Attribute, ast.alias, ast.ImportFrom
+    found = nodes(kinds, outside=("_parallel", "integrations"))
+    assert [(path, ast.unparse(n)) for path, n in found if wrapper.search(ast.unparse(n))] == []
+
+
+def test_few_files_reach_for_private_members():
+    own = {node.name for _, node in nodes((ast.FunctionDef, ast.ClassDef))}
+    own |= {n.id for _, n in nodes(ast.Name) if isinstance(n.ctx, ast.Store)}
+    own |= {n.attr for _, n in nodes(ast.Attribute) if ast.unparse(n.value) == "self"}
+    own |= {"_replace"}  # A named tuple's, which is public.
+    allowed = "_torch", "_parallel", "integrations", "_random.py", "losses/_fused/products.py"
+    names = [(path, node.attr) for path, node in nodes(ast.Attribute, allowed)]
+    for path, node in nodes(ast.ImportFrom, allowed):
+        if not node.module.startswith("gradcache"):
+            parts = [*node.module.split("."), *(alias.name for alias in node.names)]
+            names += [(path, name) for name in parts]
+    assert [(p, name) for p, name in names if re.match("_[^_]", name) and name not in own] == []
+
+
+def test_only_the_encoder_calls_the_model():
+    calls = [(path, ast.unparse(node.func)) for path, node in nodes(ast.Call, ("losses",))]
+    direct = re.compile(r"(^|\.)(model|_?forward|call_model)$")
+    assert {str(path) for path, name in calls if direct.search(name)} == {"_encoder.py"}
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_each_invariant_is_cited_where_it_is_upheld(number):
+    texts = {path: (PACKAGE / path).read_text().lower() for path in FILES}
+    assert {str(p) for p, text in texts.items() if f"invariant {number}" in text} > {"_engine.py"}
+
+
+def test_every_class_says_what_it_is_for():
+    assert [(p, node.name) for p, node in nodes(ast.ClassDef) if not ast.get_docstring(node)] == []
