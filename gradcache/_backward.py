@@ -20,6 +20,7 @@ from gradcache._state.snapshot import Snapshot, State
 from gradcache._state.sums import WideSums
 from gradcache._state.weights import WeightWatch
 from gradcache._torch import cudagraphs
+from gradcache._torch.autograd import run_backward
 
 
 class Backward:
@@ -55,7 +56,7 @@ class Backward:
 
     def through_loss(self, loss: Tensor, weight: Tensor | None) -> None:
         with blaming_the_loss():
-            self._run([loss], [weight], frees=False)
+            self._run([loss], [torch.ones_like(loss) if weight is None else weight], frees=False)
 
     def through_model(self, roots: list[Any], grads: list[Tensor], ends_step: bool = False) -> None:
         frees = ends_step and not self._proxies
@@ -98,7 +99,7 @@ class Backward:
 
     def _run(self, roots: list[Any], grads: list[Any], frees: bool, only: Any = None) -> None:
         retain = self._has_shared_graph and not (frees and self._frees_shared_graph)
-        run = _add_without_accumulators if self._bypasses_accumulators else torch.autograd.backward
+        run = _add_without_accumulators if self._bypasses_accumulators else run_backward
         if self._autocast or self._own_random:
             with without_autocast(*self._autocast), self._drawing_its_own_numbers():
                 run(roots, grads, retain_graph=retain, inputs=only)

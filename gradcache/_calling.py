@@ -31,6 +31,8 @@ def call_loss(loss_fn: Callable[..., Any], outputs: Any) -> Tensor:
             f"The loss must be a scalar tensor, but `loss_fn` returned a {type(loss).__name__}. "
             "Return the one tensor to minimise, without `.item()`."
         )
+    if loss.is_complex():
+        raise UsageError("The loss must be real, but is complex. Take its `.real` or `.abs()`.")
     if loss.numel() != 1:
         raise UsageError(
             f"The loss must be a scalar, but has shape {tuple(loss.shape)}. "

@@ -120,6 +120,7 @@ class Tower:
         if self.encoder.device is None:  # The inputs stay on whichever devices they came from.
             for tensor in (item for item in inputs if isinstance(item, Tensor)):
                 self.random.include(tensor.device)
+        self._ranks.before_forward()
         random, began = self.random.checkpoint(self._is_in_order and batch.index > 2), clock()
         self.first_calls[batch] = FirstCall(random, began)
         outputs = self._call(batch, inputs, mode)
@@ -133,6 +134,7 @@ class Tower:
 
     def repeat_call(self, batch: MicroBatch, inputs: list[Any], mode: Mode = None) -> Flat:
         """For a micro-batch from `repeat_pass`."""
+        self._ranks.before_forward()
         if not self._is_last_of_pass:
             return self._call(batch, inputs, mode)
         with forbidding_writes(self._state.weights):  # One look in a pass is enough.
@@ -142,7 +144,6 @@ class Tower:
         for copies in self._pinned:
             copies.restore()
         cudagraphs.begin_call()
-        self._ranks.before_forward()
         output = self.encoder.call(inputs, batch.structure, mode)
         is_unknown = self.is_training and batch not in self._read_only
         if is_unknown and not any(version(x) for x in inputs if isinstance(x, Tensor)):

@@ -102,14 +102,14 @@ class Segments:
             for index in tower.track(indices, "encode", indices, "segment"):
                 parcels = (self._parcel(lane, index, 1, backward=False) for lane in self._lanes)
                 for lane, tensors, _ in self._feed(parcels):
-                    self._forward(lane, index, tensors)
+                    self._advance(lane, index, tensors)
                 if index < len(self._order):
                     self._order[index].pool()
                     if tower.is_training and self._order[index].needs_gradient:
                         self._order[index].start_sums()
         self._call_the_model_itself()
 
-    def _forward(self, lane: Lane, index: int, tensors: Tensors) -> None:
+    def _advance(self, lane: Lane, index: int, tensors: Tensors) -> None:
         plan, segment = lane.plan, lane.plan.segments[index]
         if plan.tape.is_random:
             lane.random.append(self._tower.random.checkpoint(quick=True))

@@ -36,6 +36,14 @@ def hook_tables(leaf: Tensor) -> list[dict[int, Any]]:
     return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
 
 
+def run_backward(roots: list[Any], grads: list[Tensor], retain_graph: bool, inputs: Any) -> None:
+    """`torch.autograd.backward` without its checks in Python, which cost a small model a tenth."""
+    arguments = tuple(roots), tuple(grads), retain_graph, False, tuple(inputs or ())
+    torch.autograd.graph._engine_run_backward(
+        *arguments, allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def after_backward(callback: Callable[[], Any]) -> None:
     """From inside a backward pass: call this when the pass, and its other callbacks, are done."""
     queue = torch.autograd.Variable._execution_engine.queue_callback

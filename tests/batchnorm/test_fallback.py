@@ -237,6 +237,7 @@ def test_a_fault_at_every_call_of_the_sweeps_is_undone():
 
 
 def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monkeypatch, tmp_path):
+    from gradcache import _backward
     from gradcache._memory.stash import Stash
 
     model, batches = mlp(block(), nn.Dropout(0.2), block()), split(data(6, 4), 2)
@@ -256,7 +257,7 @@ def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monk
         return call
 
     monkeypatch.setattr(Stash, "put", faulty(Stash.put))
-    monkeypatch.setattr(torch.autograd, "backward", faulty(torch.autograd.backward))
+    monkeypatch.setattr(_backward, "run_backward", faulty(_backward.run_backward))
     for at in itertools.count(1):
         countdown[0] = at
         try:
