@@ -155,6 +155,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
         return -masked_mean(logits.log_softmax(1), pairs.positive)
 
     @final
+    @ranks.failing_together
     def contrast(
         self,
         anchors: Features,
@@ -184,24 +185,6 @@ class ContrastiveLoss(nn.Module, SpansRanks):
             logit_bias: Replaces the bias of a loss that has one.
         """
         group = self._communicator()
-        arguments = anchors, candidates, negatives, views, labels, ids, symmetric
-        if group is None:
-            return self._contrast(None, *arguments, logit_scale, logit_bias)
-        return ranks.on_all(group, self._contrast, group, *arguments, logit_scale, logit_bias)
-
-    def _contrast(
-        self,
-        group: Communicator | None,
-        anchors: Features,
-        candidates: Features | None,
-        negatives: Features | None,
-        views: int,
-        labels: Keys | None,
-        ids: Keys | None,
-        symmetric: bool,
-        logit_scale: Tensor | float | None,
-        logit_bias: Tensor | float | None,
-    ) -> Tensor:
         rows = count_rows(anchors, "anchors")
         device = parts(anchors)[0].device
         matching = match(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradcache._errors import UsageError
 from gradcache._ranks.communicator import Communicator, SpansRanks
-from gradcache.losses._ranks import on_all
+from gradcache.losses._ranks import failing_together
 
 
 class MatryoshkaLoss(nn.Module, SpansRanks):
@@ -57,15 +57,11 @@ class MatryoshkaLoss(nn.Module, SpansRanks):
             raise UsageError("The loss inside has no `temperature`. Set its own scale instead.")
         self.loss.temperature = value
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if (group := self._communicator()) is None:
-            return self._sum(args, kwargs)
-        return on_all(group, self._sum, args, kwargs)
-
     def _communicator(self) -> Communicator | None:
         return self.loss._communicator() if isinstance(self.loss, SpansRanks) else None
 
-    def _sum(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    @failing_together
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         widths = [width for value in (*args, *kwargs.values()) if (width := _width(value))]
         if not widths or widths[0] < max(self.dims):
             found = f"have width {widths[0]}" if widths else "are missing"

@@ -1,23 +1,25 @@
 """One call of a loss on several ranks: what they must agree on, and how their shares add up."""
 
+import functools
 import math
 import struct
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from gradcache._errors import UsageError
-from gradcache._ranks.communicator import Communicator
+from gradcache._ranks.communicator import Communicator, SpansRanks
 from gradcache._ranks.gather import agree, shared, total, with_grad
 from gradcache.losses._batch import Batch
 from gradcache.losses._features import Features, parts
 from gradcache.losses._spread import Spread
 
 _SIDES = ("anchors", "candidates", "negatives")
+_Method = TypeVar("_Method", bound=Callable[..., Tensor])
 
 
 def on_all(group: Communicator, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -28,6 +30,18 @@ def on_all(group: Communicator, function: Callable[..., Any], /, *args: Any, **k
         result = function(*args, **kwargs)
         group.meet("the end of a loss")
     return result
+
+
+def failing_together(method: _Method) -> _Method:
+    """Run a loss's method through `on_all` whenever that loss spans ranks."""
+
+    @functools.wraps(method)
+    def call(self: SpansRanks, /, *args: Any, **kwargs: Any) -> Any:
+        if (group := self._communicator()) is None:
+            return method(self, *args, **kwargs)
+        return on_all(group, method, self, *args, **kwargs)
+
+    return cast(_Method, call)
 
 
 def mean(group: Communicator, batch: Batch, share: Callable[[Batch], Tensor]) -> Tensor:
