@@ -47,11 +47,7 @@ def positive_number(value: object, name: str) -> float:
 def from_logit_scale(scale: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not isinstance(scale, Tensor):
         return torch.full((), 1 / positive_number(scale, "logit_scale"), dtype=dtype, device=device)
-    if scale.numel() != 1:
-        raise UsageError(
-            f"`logit_scale` must be one number, but got {describe(scale)}. Have the model return "
-            "it as a 0-d tensor (`scale.squeeze()`), so that it is not joined like a row."
-        )
+    _require_one_number(scale, "scale")
     if scale <= 0:
         raise UsageError(
             f"`logit_scale` must be positive, but got {scale.item()}. It is the multiplier "
@@ -63,9 +59,13 @@ def from_logit_scale(scale: Tensor | float, dtype: torch.dtype, device: torch.de
 def from_logit_bias(bias: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not isinstance(bias, Tensor):
         return torch.full((), bias, dtype=dtype, device=device)
-    if bias.numel() != 1:
-        raise UsageError(
-            f"`logit_bias` must be one number, but got {describe(bias)}. Have the model return "
-            "it as a 0-d tensor (`bias.squeeze()`), so that it is not joined like a row."
-        )
+    _require_one_number(bias, "bias")
     return bias.reshape(()).to(device, dtype)
+
+
+def _require_one_number(value: Tensor, name: str) -> None:
+    if value.numel() != 1:
+        raise UsageError(
+            f"`logit_{name}` must be one number, but got {describe(value)}. Have the model return "
+            f"it as a 0-d tensor (`{name}.squeeze()`), so that it is not joined like a row."
+        )

@@ -62,27 +62,24 @@ def _supervised(batch: Batch) -> Tensor | None:
     if not is_plain or _is_small(batch):
         return None
     z: Any = batch.anchors
-    scale = batch.temperature.reciprocal()
-    if (across := _across(batch)) is not None:
-        return _supervised_share(batch, scale, across)
-    _, classes, sizes = matching.labels[0].unique(return_inverse=True, return_counts=True)
-    others = z.new_zeros(len(sizes), z.shape[1]).index_add(0, classes, z)[classes] - z
-    counts = sizes[classes] - 1
-    positives = scale * torch.linalg.vecdot(z, others) / counts.clamp(min=1)
-    everything, _ = logsumexps(Block(z, None, scale, period=len(z), tile=batch.tile_size))
-    return (everything - positives).where(counts > 0, 0).sum() / (counts > 0).sum().clamp(min=1)
-
-
-def _supervised_share(batch: Batch, scale: Tensor, across: Spanning) -> Tensor:
-    z: Any = batch.anchors
-    sums, sizes = across.class_sums(z, batch.matching.labels[0])
-    counts = sizes - 1
-    dots = torch.linalg.vecdot(z, sums.sub_(z.detach()))
-    # A row is its positives' positive, with the same weight: their part of its gradient is its own.
-    positives = scale * (2 * dots - dots.detach()) / counts.clamp(min=1)
+    labels, scale, across = matching.labels[0], batch.temperature.reciprocal(), _across(batch)
+    if across is None:
+        _, classes, sizes = labels.unique(return_inverse=True, return_counts=True)
+        others = z.new_zeros(len(sizes), z.shape[1]).index_add(0, classes, z)[classes] - z
+        dots, counts = torch.linalg.vecdot(z, others), sizes[classes] - 1
+    else:
+        sums, sizes = across.class_sums(z, labels)
+        dots, counts = torch.linalg.vecdot(z, sums.sub_(z.detach())), sizes - 1
+        # The sums have no graph. A row's gradient as the positive of other rows equals its gradient
+        # as their anchor, so this doubles the gradient and keeps the value.
+        dots = 2 * dots - dots.detach()
+    positives = scale * dots / counts.clamp(min=1)
     everything, _ = logsumexps(Block(z, None, scale, period=len(z), tile=batch.tile_size), across)
-    anchors = across.ring.group.meet("the count of anchors", int((counts > 0).sum()))
-    return (everything - positives).where(counts > 0, 0).sum() / max(1, sum(n for (n,) in anchors))
+    total, anchors = (everything - positives).where(counts > 0, 0).sum(), (counts > 0).sum()
+    if across is None:
+        return total / anchors.clamp(min=1)
+    of_ranks = across.ring.group.meet("the count of anchors", int(anchors))
+    return total / max(1, sum(count for (count,) in of_ranks))
 
 
 def _dense_cross_entropy(batch: Batch) -> Tensor | None:

@@ -5,11 +5,15 @@ import functools
 import torch
 from torch import Tensor
 
+from gradcache.losses._fused.block import Block
+
 
 class Products:
-    """Products for tiles of at most `shape`. A tile is overwritten by the next."""
+    """The products for one block's tiles. Each tile may overwrite the one before."""
 
-    def __init__(self, like: Tensor, shape: tuple[int, int]) -> None:
+    def __init__(self, block: Block) -> None:
+        like = block.a
+        shape = min(block.side, len(like)), min(block.side, len(block.candidates))
         self._onednn = (
             like.is_cpu
             and like.dtype == torch.float32

@@ -18,7 +18,7 @@ def softplus_sum(block: Block, bias: Tensor, gradients: bool) -> tuple[Tensor, .
     totals, slopes = [], []
     if gradients:
         for_a, for_b = a.new_zeros(a.shape), b.new_zeros(b.shape)
-    products = Products(a, (min(block.side, len(a)), min(block.side, len(b))))
+    products = Products(block)
     for rows, tiles in block.stripes():
         scaled = a[rows] * block.scale
         for columns in tiles:

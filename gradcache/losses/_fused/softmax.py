@@ -48,7 +48,7 @@ def weighted_sums(block: Block, lse: Sides, weights: Sides) -> Sides:
         v = weights[1] / size * (shift - lse[1]).exp()
     for_a = torch.zeros_like(a, memory_format=torch.contiguous_format)
     for_b = for_a if block.b is None else torch.zeros_like(b, memory_format=torch.contiguous_format)
-    products = _products(block)
+    products = Products(block)
     for rows, tiles in block.stripes():
         scaled = a[rows] * (block.scale * LOG2_E)
         for columns in tiles:
@@ -77,11 +77,6 @@ def _in_range(lse: Sides, shift: float) -> bool:
     return bool((values - shift).abs().max() < _RANGE)
 
 
-def _products(block: Block) -> Products:
-    shape = min(block.side, len(block.a)), min(block.side, len(block.candidates))
-    return Products(block.a, shape)
-
-
 def _exponentials(
     block: Block, products: Products, scaled: Tensor, rows: slice, columns: slice, shift: float
 ) -> Tensor:
@@ -94,7 +89,7 @@ def _exponentials(
 def _sums(block: Block, shift: float) -> Sides:
     row_sums = block.a.new_zeros(len(block.a))
     column_sums = block.a.new_zeros(len(block.candidates)) if block.columns else row_sums
-    products = _products(block)
+    products = Products(block)
     for rows, tiles in block.stripes():
         scaled = block.a[rows] * (block.scale * LOG2_E)
         for columns in tiles:
