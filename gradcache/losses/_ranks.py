@@ -14,9 +14,8 @@ from torch.nn.functional import pad
 from gradcache._errors import UsageError
 from gradcache._ranks.communicator import Communicator, SpansRanks
 from gradcache._ranks.gather import agree, shared, total, with_grad
-from gradcache.losses._batch import Batch
+from gradcache.losses._batch import Batch, Spread
 from gradcache.losses._features import Features, parts
-from gradcache.losses._spread import Spread
 
 _SIDES = ("anchors", "candidates", "negatives")
 _Method = TypeVar("_Method", bound=Callable[..., Tensor])
