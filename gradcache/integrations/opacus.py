@@ -112,8 +112,8 @@ def group_step(
     """
     if options.get("scaler") is not None:
         raise UsageError("A scaler would scale the gradients that are clipped. Use bfloat16.")
-    losses = []
-    with _private(model, loss_fn, optimizer, options.get("forward")), _without_hooks(model):
+    losses, forward = [], options.get("forward")
+    with _private(model, loss_fn, optimizer, forward), _setting(model, hooks_enabled=False):
         rows, bound = _count(batch), optimizer.max_grad_norm
         members = _assign(rows, groups, assignment, optimizer.generator)
         for indices in filter(None, members):
@@ -128,12 +128,8 @@ def group_step(
             _clip_and_add(optimizer)
 
     settings = {"max_grad_norm": 2 * bound, "expected_batch_size": groups, "loss_reduction": "mean"}
-    before = {name: getattr(optimizer, name) for name in settings}
-    try:
-        vars(optimizer).update(settings)
+    with _setting(optimizer, **settings):
         _add_noise_and_step(optimizer)
-    finally:
-        vars(optimizer).update(before)
     return torch.stack(losses).mean() if losses else torch.zeros(())
 
 
@@ -191,12 +187,13 @@ def _private(model: Any, loss_fn: Any, optimizer: Any, forward: Any) -> Iterator
 
 
 @contextmanager
-def _without_hooks(model: Any) -> Iterator[None]:
-    enabled, model.hooks_enabled = model.hooks_enabled, False
+def _setting(owner: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in attributes}
     try:
+        vars(owner).update(attributes)
         yield
     finally:
-        model.hooks_enabled = enabled
+        vars(owner).update(before)
 
 
 def _count(batch: Any) -> int:
