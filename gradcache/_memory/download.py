@@ -5,8 +5,8 @@ from torch import Tensor
 
 from gradcache._torch.tensors import packed
 
-PINNED_BYTES = 2**27  # Beyond this, the host waits for the oldest copies in one direction,
-PINNED_COUNT = 2  # but never for this many of the newest.
+PINNED_BYTES = 2**27  # With more under way in one direction, the host waits for the oldest copies.
+PINNED_COUNT = 2  # This many of the newest copies may be under way, whatever their size.
 
 
 def can_download(device: torch.device) -> bool:

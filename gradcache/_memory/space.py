@@ -7,9 +7,9 @@ class Space:
     """Hands out the lowest range that fits, so that the tail is the first part to come free."""
 
     def __init__(self) -> None:
-        self.end = 0
-        self.used = 0
-        self._gaps: list[tuple[int, int]] = []  # (start, stop), sorted. None touch, nor the end.
+        self.end = self.used = 0
+        # The free ranges as sorted (start, stop). No range touches another, or the file's end.
+        self._gaps: list[tuple[int, int]] = []
 
     def take(self, size: int) -> int:
         self.used += size

@@ -1,4 +1,4 @@
-"""Decides where each tensor waits, and keeps the accounts."""
+"""The stash: where tensors wait off the device, in host memory or in a file."""
 
 import errno
 import os

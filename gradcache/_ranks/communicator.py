@@ -64,7 +64,7 @@ class Communicator:
         """`group`, by default all ranks; None if there is only this process."""
         if not (dist.is_available() and dist.is_initialized()) or is_alone():
             return None
-        # A failure must be sent where the others listen. A wrapper may use a copy of the world.
+        # A wrapper may use a copy of the world. Errors and meetings pair up only within one group.
         group = dist.group.WORLD if group is None or _is_like_world(group) else group
         return Communicator(group) if dist.get_world_size(group) > 1 else None
 

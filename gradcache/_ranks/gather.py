@@ -126,7 +126,7 @@ def _summed(group: Communicator, place: str, grad: Tensor | None, like: Tensor) 
 
 
 def _outline(ctx: Any, group: Communicator, output: Tensor) -> Tensor:
-    """Note what `_summed` needs, without keeping `output`."""
+    """Save the group and the output's shape, dtype and device for `_summed`, but not its values."""
     ctx.set_materialize_grads(False)
     ctx.group, ctx.like = group, output.new_empty(()).expand(output.shape)
     return output

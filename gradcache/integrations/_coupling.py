@@ -38,9 +38,10 @@ def refuse_coupled_forward(call: Callable[[list[int]], Any], rows: int, random: 
 
 
 class CouplingCheck:
-    """A sum over examples has one value and gradient, whether rows are apart or together.
+    """Refuses a loss that is not a sum or a mean over examples.
 
-    Each micro-batch's output is tried with the one before; the first, against its own halves.
+    A sum has one value and gradient, whether rows are apart or together. Each micro-batch's output
+    is tried together with the one before, and the first against its own halves.
     """
 
     def __init__(self, loss_fn: Callable[..., Tensor], is_mean: bool) -> None:

@@ -67,7 +67,7 @@ class CachedTrainer(Trainer):
             self.args.remove_unused_columns = False
         self._adopt_loss()
 
-    # The step.
+    # Training and evaluation take their loss from `cached_loss`.
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, **_: Any
@@ -128,7 +128,7 @@ class CachedTrainer(Trainer):
             for key, size, tokens in zip(self._towers, sizes, limits, strict=True)
         ]
 
-    # The loader and the Trainer would each move the whole batch.
+    # These two keep the batch on the host. The loader and the Trainer would each move all of it.
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         before, self.accelerator.device_placement = self.accelerator.device_placement, False
@@ -203,7 +203,7 @@ class CachedTrainer(Trainer):
 
 
 class _ZeroGradients(TrainerCallback):
-    """The Trainer zeroes only the model's."""
+    """Clears the loss's gradients after each update. The Trainer clears only the model's."""
 
     def __init__(self, loss: nn.Module) -> None:
         self._loss = loss

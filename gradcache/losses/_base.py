@@ -102,7 +102,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "temperature" and type(self).temperature is ContrastiveLoss.temperature:
-            self._set_temperature(value)  # nn.Module would take a parameter past the setter.
+            self._set_temperature(value)  # nn.Module would register a parameter, unchecked.
         else:
             super().__setattr__(name, value)
 
@@ -223,7 +223,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
             )
             if group is not None:
                 return ranks.mean(group, batch, self._mean)
-            if torch.compiler.is_compiling():  # it cannot trace the tiles' loops and contexts
+            if torch.compiler.is_compiling():  # The compiler cannot trace the loops over tiles.
                 return torch.compiler.disable(self._mean)(batch)
             return self._mean(batch)
 

@@ -41,7 +41,7 @@ def recomputed(
             _require_same(first, losses.detach(), type(hooks).__name__)
         return losses
 
-    with set_checkpoint_early_stop(False):  # or the comparison would never be reached
+    with set_checkpoint_early_stop(False):  # An early stop would skip the comparison.
         return checkpoint(checked, index, use_reentrant=False, preserve_rng_state=False)
 
 

@@ -22,13 +22,13 @@ Rows = slice | Tensor
 
 
 def mean(loss: Any, batch: Batch, foreign: bool) -> Tensor:
-    """The mean of `loss.anchor_loss`. `foreign` hooks may draw random numbers or keep state."""
+    """The mean of `loss.anchor_loss`. A user's (`foreign`) hooks may be random or keep state."""
     anchors, negatives, matching = batch.anchors, batch.negatives, batch.matching
     candidates = anchors if batch.candidates is None else batch.candidates
     all_anchors, all_candidates = anchors, candidates
     own_rows = own_columns = None
     if (spread := batch.spread) is not None:
-        if foreign and torch.is_grad_enabled():  # To hear of a hook that fails when recomputed.
+        if foreign and torch.is_grad_enabled():  # A hook may fail in one rank's backward pass.
             spread.ties.append(last_meeting(spread.group, [batch.temperature, *parts(anchors)]))
         views, matching = matching.views, spread.whole_matching(matching)
         all_anchors = all_candidates = spread.whole(candidates, spread.candidates, views)

@@ -26,7 +26,8 @@ def cross_entropy(batch: Batch) -> Tensor | None:
         return _supervised(batch)
     if _is_small(batch):
         return _dense_cross_entropy(batch)
-    sides = _negative_logsumexps(batch)  # First, so that its gradient is the last to be held.
+    # Computed first, so autograd reaches it last and holds its large gradient only briefly.
+    sides = _negative_logsumexps(batch)
     positives = _positive_logits(batch)
     total = positives.logsumexp(1)
     # With the positives kept apart, a loss near 0 is not the difference of two large numbers.

@@ -38,7 +38,7 @@ class _Side:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A route. It holds its precision, so that backward recomputes the logits that forward saw."""
+    """The route through Triton. Its precision is fixed, so both passes see the same logits."""
 
     precision: str
 

@@ -11,7 +11,7 @@ from torch import distributed as dist
 from gradcache._ranks.communicator import Communicator
 
 Parcel = dict[str, Tensor]  # Tensors with one row for each of a rank's candidates.
-_Message = tuple[Tensor, int, int]  # A buffer, the rank whose rows it holds, and the other end.
+_Message = tuple[Tensor, int, int]  # A buffer, the rank whose rows it holds, and the peer rank.
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class Ring:
+    """The ranks in a circle, in which each sends to the next."""
+
     group: Communicator
     counts: Sequence[int]  # The rows of each rank's parcel.
 

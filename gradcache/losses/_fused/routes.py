@@ -27,7 +27,7 @@ _MAX_VERDICTS = 256
 
 
 class Route(Protocol):
-    """The two functions of `softmax`, which defines them."""
+    """A way to compute a block's log-sum-exps and their gradient. `softmax` defines both."""
 
     def logsumexps(self, block: Block) -> Sides: ...
 

@@ -129,7 +129,7 @@ class Spanning:
         if owner == rank or not mirrored:
             return [(everything, everything)]
         top, bottom = slice(counts[rank] // 2), slice(counts[rank] // 2, None)
-        if 2 * abs(rank - owner) != len(counts):  # In halves, to need no more memory than below.
+        if 2 * abs(rank - owner) != len(counts):  # Halves take no more memory than the next case.
             return [(top, everything), (bottom, everything)]
         # Opposite ranks hold each other's rows, so each takes half of the pairs.
         return [

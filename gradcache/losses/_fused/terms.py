@@ -51,6 +51,8 @@ def _hollow(block: Block) -> Block:
 
 
 class _LogSumExps(torch.autograd.Function):
+    """`logsumexps` for autograd. Its backward pass recomputes each tile."""
+
     @staticmethod
     def forward(
         ctx: Any, a: Tensor, b: Tensor | None, scale: Tensor, block: Block, across: Spanning | None
@@ -71,6 +73,8 @@ class _LogSumExps(torch.autograd.Function):
 
 
 class _SoftplusSum(torch.autograd.Function):
+    """`softplus_sum` for autograd. The gradient is found with the value, and saved."""
+
     @staticmethod
     def forward(
         ctx: Any,
