@@ -221,11 +221,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
                 bias,
                 self.tile_size,
             )
-            if group is not None:
-                return ranks.mean(group, batch, self._mean)
-            if torch.compiler.is_compiling():  # The compiler cannot trace the loops over tiles.
-                return torch.compiler.disable(self._mean)(batch)
-            return self._mean(batch)
+            return self._mean(batch) if group is None else ranks.mean(group, batch, self._mean)
 
     def extra_repr(self) -> str:
         if self.log_scale is not None:
@@ -240,6 +236,10 @@ class ContrastiveLoss(nn.Module, SpansRanks):
 
     def _mean(self, batch: Batch) -> Tensor:
         """The mean over anchors; of a batch that is spread over ranks, this rank's share of it."""
+        # The compiler cannot trace the loops over tiles. Ask here and not in `contrast`: it may run
+        # that function eagerly, and still compile this one.
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._mean)(batch)
         formula = FORMULAS.get(getattr(self.anchor_loss, "__func__", None))
         if formula is None or not self._scores_as_built_in():
             return stripes.mean(self, batch, foreign=True)

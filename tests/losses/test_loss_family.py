@@ -106,6 +106,14 @@ def test_compiled(tile_size):
     assert_same(loss(a, b, scale.exp()), expected, [a, b, scale])
 
 
+def test_a_compiled_loss_is_still_fused(monkeypatch):
+    monkeypatch.delattr("gradcache.losses._stripes.mean")
+    torch.compiler.reset()
+    a, b = leaves((7, 5), (7, 5))
+    loss = CLIPLoss(tile_size=3)
+    assert_same(torch.compile(loss, backend="aot_eager")(a, b), loss(a, b), [a, b])
+
+
 def peak(loss, rows, width):
     a, b = leaves((rows, width), (rows, width), dtype=torch.float32)
     gc.collect()  # tensors freed during the measurement would lower it
