@@ -186,7 +186,7 @@ def clip(a, b):
 
 def check_matryoshka(rank, world):
     loss = losses.MatryoshkaLoss(losses.CLIPLoss(0.5), [2, 5], [3.0, 1.0])
-    assert loss._ranks().size == world
+    assert loss._communicator().size == world
     for own in owns(rank, world):
         inputs = leaves((ROWS, 5), (ROWS, 5))
         compare(loss, lambda a, b: 3 * clip(a[:, :2], b[:, :2]) + clip(a, b), inputs, own)
@@ -282,7 +282,7 @@ def check_one_rank_opts_out(rank, world):
     a, b = leaves((ROWS, 5), (ROWS, 5))
     if rank == 1:
         for loss in variants(losses.CLIPLoss, distributed=False):
-            assert loss._ranks() is None
+            assert loss._communicator() is None
             close(*(torch.autograd.grad(x, [a, b]) for x in (loss(a, b, 2.0), clip(a, b))))
     copied = pickle.loads(pickle.dumps(copy.deepcopy(losses.CLIPLoss(0.5))))
     compare(copied, clip, [a, b], owns(rank, world)[0])
