@@ -102,7 +102,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "temperature" and type(self).temperature is ContrastiveLoss.temperature:
-            self._set_temperature(value)  # nn.Module would take a parameter past the setter.
+            self._set_temperature(value)  # nn.Module would register a parameter, unchecked.
         else:
             super().__setattr__(name, value)
 
@@ -155,6 +155,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
         return -masked_mean(logits.log_softmax(1), pairs.positive)
 
     @final
+    @ranks.failing_together
     def contrast(
         self,
         anchors: Features,
@@ -184,24 +185,6 @@ class ContrastiveLoss(nn.Module, SpansRanks):
             logit_bias: Replaces the bias of a loss that has one.
         """
         group = self._communicator()
-        arguments = anchors, candidates, negatives, views, labels, ids, symmetric
-        if group is None:
-            return self._contrast(None, *arguments, logit_scale, logit_bias)
-        return ranks.on_all(group, self._contrast, group, *arguments, logit_scale, logit_bias)
-
-    def _contrast(
-        self,
-        group: Communicator | None,
-        anchors: Features,
-        candidates: Features | None,
-        negatives: Features | None,
-        views: int,
-        labels: Keys | None,
-        ids: Keys | None,
-        symmetric: bool,
-        logit_scale: Tensor | float | None,
-        logit_bias: Tensor | float | None,
-    ) -> Tensor:
         rows = count_rows(anchors, "anchors")
         device = parts(anchors)[0].device
         matching = match(
@@ -238,11 +221,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
                 bias,
                 self.tile_size,
             )
-            if group is not None:
-                return ranks.mean(group, batch, self._mean)
-            if torch.compiler.is_compiling():  # it cannot trace the tiles' loops and contexts
-                return torch.compiler.disable(self._mean)(batch)
-            return self._mean(batch)
+            return self._mean(batch) if group is None else ranks.mean(group, batch, self._mean)
 
     def extra_repr(self) -> str:
         if self.log_scale is not None:
@@ -257,6 +236,10 @@ class ContrastiveLoss(nn.Module, SpansRanks):
 
     def _mean(self, batch: Batch) -> Tensor:
         """The mean over anchors; of a batch that is spread over ranks, this rank's share of it."""
+        # The compiler cannot trace the loops over tiles. Ask here and not in `contrast`: it may run
+        # that function eagerly, and still compile this one.
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._mean)(batch)
         formula = FORMULAS.get(getattr(self.anchor_loss, "__func__", None))
         if formula is None or not self._scores_as_built_in():
             return stripes.mean(self, batch, foreign=True)
