@@ -158,7 +158,7 @@ def _inspect(
     outputs: list[Any],
     index: int,
     began: int,
-) -> None:
+) -> Graph:
     """Learn what a micro-batch's graph shows, and refuse what would make the gradient wrong."""
     graph = survey.add(outputs, began)
     refuse_bypassed_wrapper(graph.leaves, ranks)
@@ -169,3 +169,4 @@ def _inspect(
         weights.watch_values(x for x in unreached if not ranks.owns(x))
     elif pools_statistics:
         refuse_unseen_batch_norm(graph, began)
+    return graph

@@ -57,7 +57,7 @@ class Encoder:
             buffers = Buffers(modules)
             try:
                 with in_modes(dict.fromkeys(modules, False)):
-                    self.call_on_copy(next(reader.read()).whole())
+                    self.call_on_copy(next(reader.read(put_away=torch.is_grad_enabled())).whole())
             finally:
                 buffers.restore()
 

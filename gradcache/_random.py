@@ -78,6 +78,10 @@ class Randomness:
             return []
         return [self._look_at(i) if i in self._moved else None for i in range(len(self._latest))]
 
+    def has_gaps(self, state: RandomState) -> bool:
+        """Whether this quick checkpoint lacks a generator that has moved since."""
+        return any(index >= len(state) or state[index] is None for index in self._moved)
+
     def rewind(self, state: RandomState) -> None:
         """Set only the generators that were seen moving: the quick way between micro-batches."""
         for index in range(len(state)) if self.reseeds_cudnn else self._moved:

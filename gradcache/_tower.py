@@ -13,6 +13,7 @@ from gradcache._encoder import Encoder, Mode
 from gradcache._inputs import transfer
 from gradcache._inputs.reader import MicroBatch, Reader
 from gradcache._memory.kept_graphs import KeptGraphs
+from gradcache._model.graphs import Graph
 from gradcache._random import RandomState
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import TensorCopies
@@ -51,7 +52,7 @@ class Tower:
         reader: Reader,
         state: State,
         ranks: Ranks,
-        inspect: Callable[[list[Any], int, int], object],
+        inspect: Callable[[list[Any], int, int], Graph],
         progress: bool,
     ) -> None:
         self.encoder, self.reader, self.random = encoder, reader, state.random
@@ -64,6 +65,8 @@ class Tower:
         ]  # Put back before every call. The first is spectral norm's.
         self._read_only: set[MicroBatch] = set()  # A call has left their inputs unchanged.
         self._graph_sizes: set[int] = set()
+        self._reached: set[Tensor] = set()  # The leaves of the graphs that were inspected.
+        self._carried: RandomState | None = None  # As a replay left it, if checkpoints have gaps.
         self._is_in_order = self._is_last_of_pass = False
 
     def begin(self, start: Snapshot) -> None:
@@ -104,7 +107,11 @@ class Tower:
         Buffers are put back once, and then evolve as they did the first time (invariant 1).
         """
         self._start.buffers.restore()
+        has_gaps = bool(batches) and self.random.has_gaps(self.first_calls[batches[-1]].random)
+        self._carried = [] if has_gaps else None
         for batch, inputs in self.track(self.load(batches), label, batches):
+            if self._carried:  # A backward pass may have drawn since the last call.
+                self.random.rewind(self._carried)
             self.random.rewind(self.first_calls[batch].random)
             self._is_last_of_pass = batch is batches[-1]
             yield batch, inputs
@@ -129,7 +136,7 @@ class Tower:
         size = clock() - began
         if self.is_training and (size not in self._graph_sizes or batch.index < 2):
             self._graph_sizes.add(size)
-            self._inspect(outputs.items, batch.index, began)
+            self._reached.update(self._inspect(outputs.items, batch.index, began).leaves)
         return outputs
 
     def repeat_call(self, batch: MicroBatch, inputs: list[Any], mode: Mode = None) -> Flat:
@@ -137,7 +144,9 @@ class Tower:
         self._ranks.before_forward()
         if not self._is_last_of_pass:
             return self._call(batch, inputs, mode)
-        with forbidding_writes(self._state.weights):  # One look in a pass is enough.
+        with forbidding_writes(
+            [*self._state.weights, *self._reached]
+        ):  # One look in a pass is enough.
             return self._call(batch, inputs, mode)
 
     def _call(self, batch: MicroBatch, inputs: list[Any], mode: Mode) -> Flat:
@@ -148,6 +157,8 @@ class Tower:
         is_unknown = self.is_training and batch not in self._read_only
         if is_unknown and not any(version(x) for x in inputs if isinstance(x, Tensor)):
             self._read_only.add(batch)
+        if self._carried is not None:
+            self._carried = self.random.checkpoint(quick=True)
         inputs.clear()  # The graph alone decides how long they stay on the device.
         return _tree.flatten(output)
 

@@ -2,14 +2,15 @@
 
 import copy
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import filterfalse
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from gradcache._memory.download import PINNED_BYTES, PINNED_COUNT
-from gradcache._torch.tensors import is_plain
+from gradcache._torch.tensors import is_plain, is_sole_owner
 
 _MOST_AHEAD = 2**22  # Bytes. After a larger micro-batch, the next is not loaded ahead.
 
@@ -21,6 +22,7 @@ class Waiting(Protocol):
 
 
 W = TypeVar("W", bound=Waiting)
+Clone = Callable[[Tensor], Tensor]
 
 
 def feed(
@@ -33,7 +35,30 @@ def feed(
     """
     if device is not None and has_copy_stream(device):
         return _feed_ahead(batches, device, read_only)
-    return ((batch, load(batch.load(), device, _protects(batch, read_only))) for batch in batches)
+    copies = _Copies()
+    return ((b, load(b.load(), device, _protects(b, read_only), copies.clone)) for b in batches)
+
+
+class _Copies:
+    """Clones large host tensors into memory that earlier clones have let go of.
+
+    Freed, that memory would go back to the system and be faulted in again for every micro-batch.
+    On a CPU, that makes a step on samples of shape (80, 105, 90) up to a fifth slower.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: deque[Tensor] = deque(maxlen=4)
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        if tensor.numel() < 2**17 or not _is_plain_host_tensor(tensor) or tensor.is_conj():
+            return tensor.clone()
+        form = tensor.shape, tensor.stride(), tensor.dtype
+        for block in filter(is_sole_owner, self._blocks):
+            if (block.shape, block.stride(), block.dtype) == form:
+                return block.copy_(tensor).data  # This has a version counter of its own.
+        self._blocks = deque(filterfalse(is_sole_owner, self._blocks), maxlen=4)
+        self._blocks.append(tensor.clone())
+        return self._blocks[-1].data
 
 
 def _protects(batch: W, read_only: Container[W] | None) -> bool:
@@ -44,20 +69,22 @@ def has_copy_stream(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def load(items: list[Any], device: torch.device | None, protect: bool) -> list[Any]:
+def load(
+    items: list[Any], device: torch.device | None, protect: bool, clone: Clone = torch.clone
+) -> list[Any]:
     if len(items) == 1:
-        return [_load(items[0], device, protect)]
+        return [_load(items[0], device, clone if protect else None)]
     loaded: dict[int, Any] = {}  # A tensor that appears twice stays one tensor.
     for item in items:
         if id(item) not in loaded:
-            loaded[id(item)] = _load(item, device, protect)
+            loaded[id(item)] = _load(item, device, clone if protect else None)
     return [loaded[id(item)] for item in items]
 
 
-def _load(item: Any, device: torch.device | None, protect: bool) -> Any:
+def _load(item: Any, device: torch.device | None, clone: Clone | None) -> Any:
     if isinstance(item, Tensor):
         if device is None or item.device == device:
-            return item.clone() if protect else item
+            return clone(item) if clone else item
         # Towards the host a copy must block, or its target would be read before it is written.
         return item.to(device, non_blocking=device.type == "cuda")
     if hasattr(item, "__array_interface__"):  # NumPy arrays and images keep no count of writes.

@@ -105,7 +105,7 @@ class Ranks:
             wrapper.after_backward()
             if syncs:
                 wrapper.reduce(gradients)
-        for leaf in unused:
+        for leaf in (leaf for leaf in unused if not self.owns(leaf)):
             leaf.grad = None  # A wrapper leaves zeros, and weight decay would act on those.
         if syncs:
             self._average_the_rest(leaves, False, gradients.held_back(leaves))

@@ -18,7 +18,7 @@ class WeightWatch:
     """
 
     def __init__(self, weights: list[Tensor], modules: Iterable[nn.Module] = ()) -> None:
-        self.weights, self._versions = weights, list(map(version, weights))
+        self._weights, self._versions = weights, list(map(version, weights))
         self._checksums: dict[Tensor, Tensor] = {}
         self._threads = torch.get_num_threads()
         self._moved: list[Tensor] = []
@@ -29,7 +29,7 @@ class WeightWatch:
 
     def written(self) -> list[Tensor]:
         """The weights that are known to have been written to. This does not wait for the device."""
-        versions = zip(self.weights, self._versions, strict=True)
+        versions = zip(self._weights, self._versions, strict=True)
         return [*{*self._moved, *(x for x, before in versions if version(x) != before)}]
 
     def watch_values(self, weights: Iterable[Tensor]) -> None:

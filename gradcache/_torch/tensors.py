@@ -43,6 +43,12 @@ def is_freed(tensor: Tensor) -> bool:
     return is_dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether nothing but this tensor, and the handle made here, refers to its storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
 def is_distributed(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 

@@ -215,3 +215,12 @@ def test_an_input_overwritten_before_the_backward_pass_is_caught():
     x.normal_()
     with pytest.raises(GradCacheError, match="did not repeat"):
         loss.backward()
+
+
+def test_a_trainable_input_changed_before_the_backward_pass_is_caught_without_the_check():
+    batches = [data(2, 4).requires_grad_() for _ in range(3)]
+    loss = cached_loss(mlp(), batches, coupled, check=False)
+    with torch.no_grad():
+        batches[0].add_(1)
+    with pytest.raises(GradCacheError, match="was changed between"):
+        loss.backward()

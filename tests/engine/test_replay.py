@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -464,3 +465,31 @@ def test_a_state_that_is_seeded_whenever_the_generator_is_set(monkeypatch):
     expected.backward()
     assert_close(loss, expected.detach())
     assert_same(model, twin)
+
+
+def test_a_generator_that_only_late_micro_batches_draw_from():
+    def forward(model, x):
+        z = model(x)
+        if x[0, 0] == 3:
+            z.register_hook(lambda grad: grad + 0 * random.random())
+        return z * random.random() if x[0, 0] in (4, 5) else z
+
+    model, batches = mlp(), [torch.full((2, 4), float(index)).double() for index in range(8)]
+    twin = copy.deepcopy(model)
+    seed()
+    step(model, batches, coupled, forward=forward)
+    seed()
+    coupled(torch.cat([forward(twin, x) for x in batches])).backward()
+    assert_same(model, twin)
+
+
+def test_a_backward_pass_in_the_forward_is_refused_for_a_weight_that_only_the_graph_shows():
+    weight = nn.Parameter(data(3))
+    hidden = weakref.ref(weight)
+
+    def forward(model, x):
+        hidden().square().sum().backward()
+        return model(x) * hidden()
+
+    with pytest.raises(GradCacheError, match="calls backward"):
+        step(mlp(), split(data(8, 4), 2), coupled, forward=forward)

@@ -171,3 +171,14 @@ def check_refusals(rank, world):
     ):
         with pytest.raises(GradCacheError, match=message):
             step(model, streams, CLIPLoss())
+
+
+def check_a_parameter_that_only_the_earlier_of_two_accumulated_steps_uses(rank, world):
+    seed(0)
+    module, (a, b) = all_used(), data(2, 4, 4).float()
+    before = module.right[0].weight.float().clone()
+    engine = wrap(module, 0, gradient_accumulation_steps=2)
+    for loss_fn in (CLIPLoss(), lambda a, b, scale: a.square().sum()):
+        step(engine, split((a, b), 2), loss_fn)
+        engine.step()
+    assert not torch.equal(module.right[0].weight, before)

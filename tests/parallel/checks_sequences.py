@@ -164,3 +164,14 @@ def check_refusals(rank, world):
     sharded.left[0].weight.data.mul_(1 + 1e-12)
     with pytest.raises(GradCacheError, match="was changed between"):
         loss.backward()
+
+
+def check_sync_batch_norm_is_changed_on_the_instance_only(rank, world):
+    class Subclass(nn.SyncBatchNorm):
+        def forward(self, x):
+            seen.add(nn.SyncBatchNorm.forward)
+            return super().forward(x)
+
+    seen, original, model = set(), nn.SyncBatchNorm.forward, all_used(Subclass(6))
+    default_step(model, *data(2, 4, 4))
+    assert seen == {original} and type(model.left[1]) is Subclass
