@@ -2,10 +2,20 @@
 
 from gradcache import losses
 from gradcache._deferred import cached_loss
-from gradcache._errors import GradCacheError
+from gradcache._errors import GradCacheError, GradCacheWarning
 from gradcache._inputs.splitting import group, split
 from gradcache._ranks.gather import gather
 from gradcache._step import step
 from gradcache._verify import verify
 
-__all__ = ["GradCacheError", "cached_loss", "gather", "group", "losses", "split", "step", "verify"]
+__all__ = [
+    "GradCacheError",
+    "GradCacheWarning",
+    "cached_loss",
+    "gather",
+    "group",
+    "losses",
+    "split",
+    "step",
+    "verify",
+]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcache._arguments import Arguments
+from gradcache._audit import Audit
 from gradcache._backward import Backward
 from gradcache._batchnorm import ExactBatchNorm
 from gradcache._cache.cache import Cache
@@ -18,6 +19,7 @@ from gradcache._checks.models import refuse_unsupported
 from gradcache._encoder import Encoder
 from gradcache._engine import Schedule, TwoPass
 from gradcache._inputs.reader import Reader
+from gradcache._inputs.splitting import MicroBatches
 from gradcache._memory.kept_graphs import KeptGraphs, parse_memory
 from gradcache._memory.stash import Stash
 from gradcache._model.batch_statistics import may_use_batch_statistics
@@ -63,6 +65,7 @@ class Assembly:
                 loss_fn,
                 self.towers,
                 self.caches,
+                self.audits,
                 self.ranks,
                 self.survey,
                 self.weights,
@@ -88,10 +91,14 @@ class Assembly:
         self.survey, self.weights = Survey(state.weights), WeightWatch(state.weights, state.modules)
         self._check = ReplayCheck(Precision(state.weights, state.modules), options.check)
         findings = self.survey, self.weights, self._check.precision, self.ranks
-        self.towers, self.caches = [], []
+        self.towers, self.caches, self.audits = [], [], []
         for encoder, reader, stream in zip(encoders, readers, streams, strict=True):
             inspect = partial(_inspect, encoder, *findings, options.pools_statistics)
-            self.towers.append(Tower(encoder, reader, state, self.ranks, inspect, options.progress))
+            known = options.pools_statistics, isinstance(stream.batches, MicroBatches)
+            audit = Audit(stream.name, state, self.ranks, self._check.precision, *known)
+            self.audits.append(audit if options.check else None)
+            hooks = inspect, audit.on_arrival if options.check else None
+            self.towers.append(Tower(encoder, reader, state, self.ranks, *hooks, options.progress))
             modules, fills = encoder.inventory.modules, self.ranks.in_lockstep
             self.caches.append(Cache(stream.name, modules, length_hint(reader), self._check, fills))
 

@@ -13,6 +13,10 @@ class GradCacheError(Exception):
     """Base of every error that gradcache raises."""
 
 
+class GradCacheWarning(UserWarning):
+    """The category of every warning that gradcache gives."""
+
+
 class UsageError(GradCacheError, ValueError):
     """An argument, a batch, an output or a loss that cannot be used as it is."""
 
@@ -83,4 +87,4 @@ def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] == "gradcache":
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, GradCacheWarning, stacklevel=level)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from gradcache._audit import Audit
 from gradcache._cache.cache import Cache, columns_of
 from gradcache._calling import call_loss
 from gradcache._checks.batch_norm import refuse_local_batch_norm
@@ -27,6 +28,7 @@ class Objective:
     loss_fn: Callable[..., Tensor]
     towers: list[Tower]
     caches: list[Cache]
+    audits: list[Audit | None]
     ranks: Ranks
     survey: Survey
     weights: WeightWatch
@@ -36,7 +38,10 @@ class Objective:
     is_rehearsal: bool
 
     def __call__(self) -> Tensor:
-        layouts = list(map(find_layouts, self.towers, self.caches))
+        layouts = [
+            audit.layouts(tower, cache) if audit else find_layouts(tower, cache, None)
+            for tower, cache, audit in zip(self.towers, self.caches, self.audits, strict=True)
+        ]
         began, ranks = clock(), self.ranks
         outputs = tuple(map(Cache.join, self.caches, layouts))
         moved = self.weights.find_moved()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcache._torch.modules import Convolution
+from gradcache._torch.modules import Convolution, is_compiled
 
 # The relative distance that rounding can explain. Both passes run the same code, so the distance
 # is zero unless a kernel is not deterministic, or the replay was given another kernel.
@@ -65,16 +65,18 @@ class Precision:
     def __init__(self, weights: Iterable[Tensor], modules: Iterable[nn.Module]) -> None:
         self._dtypes = {weight.dtype for weight in weights}
         self._operations: set[str] = set()
+        self.is_compiled = False
         for module in modules:
+            self.is_compiled |= is_compiled(module)
             if isinstance(module, Convolution):
                 self._operations.add("conv")
             elif isinstance(module, nn.RNNBase):
                 self._operations.add("rnn")
 
     def note_graph(self, nodes: Iterable[Any]) -> None:
-        if "conv" not in self._operations and any(
-            node.name().startswith(("Convolution", "CompiledFunction")) for node in nodes
-        ):
+        names = {node.name() for node in nodes}
+        self.is_compiled |= any(name.startswith("CompiledFunction") for name in names)
+        if self.is_compiled or any(name.startswith("Convolution") for name in names):
             self._operations.add("conv")
 
     def tolerance(self, dtype: torch.dtype, device: torch.device) -> float:

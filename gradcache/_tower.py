@@ -18,7 +18,7 @@ from gradcache._random import RandomState
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import TensorCopies
 from gradcache._state.gradients import forbidding_writes
-from gradcache._state.snapshot import Snapshot, State, in_modes
+from gradcache._state.snapshot import Preserved, Snapshot, State, in_modes
 from gradcache._torch import cudagraphs
 from gradcache._torch.autograd import clock
 from gradcache._torch.modules import power_iteration_vectors
@@ -44,6 +44,7 @@ class Tower:
     that they take the same path through the model.
 
     `inspect(outputs, micro-batch index, clock)` is shown each graph that may be of a new kind.
+    `on_arrival(tower, micro-batches)` is told of micro-batches before their first calls.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Tower:
         state: State,
         ranks: Ranks,
         inspect: Callable[[list[Any], int, int], Graph],
+        on_arrival: Callable[["Tower", Sequence[MicroBatch]], None] | None,
         progress: bool,
     ) -> None:
         self.encoder, self.reader, self.random = encoder, reader, state.random
@@ -60,9 +62,9 @@ class Tower:
         self.is_training = torch.is_grad_enabled()
         self.first_calls: dict[MicroBatch, FirstCall] = {}
         self._state, self._ranks, self._inspect, self._progress = state, ranks, inspect, progress
-        self._pinned = [
-            TensorCopies([])
-        ]  # Put back before every call. The first is spectral norm's.
+        self._on_arrival = on_arrival
+        # Buffers that are put back before every call. The first entry is for spectral norm.
+        self._pinned = [TensorCopies([])]
         self._read_only: set[MicroBatch] = set()  # A call has left their inputs unchanged.
         self._graph_sizes: set[int] = set()
         self._reached: set[Tensor] = set()  # The leaves of the graphs that were inspected.
@@ -85,19 +87,29 @@ class Tower:
         finally:
             self._pinned.pop()
 
+    def read_all(self, kept: KeptGraphs) -> list[MicroBatch]:
+        """Read the whole stream, for a schedule that does not go through it in one pass."""
+        batches = list(self.reader.read())
+        kept.make_room()
+        if self._on_arrival:
+            self._on_arrival(self, batches)
+        return batches
+
     def first_pass(self, kept: KeptGraphs) -> Iterator[Loaded]:
         """Read and load each micro-batch in turn. Kept graphs make way for its input and graph."""
 
         def arrivals() -> Iterator[MicroBatch]:
             for batch in self.reader.read(put_away=self.is_training):
                 kept.make_room(batch.kind, batch.elements)
+                if self._on_arrival:
+                    self._on_arrival(self, (batch,))
                 yield batch
 
         self._is_in_order = self.reader.is_in_memory  # A loader may draw between two calls.
         for batch, inputs in self.track(self.load(arrivals()), "encode", self.reader):
             kept.make_room(batch.kind, batch.elements)  # Again, as a device loads one ahead.
             yield batch, inputs
-            if not self.is_training and batch.index and not batch.origins:
+            if not self.is_training and batch.index > 1 and not batch.origins:
                 batch.release()  # Nothing will be replayed.
         self.wait_for_other_ranks()
 
@@ -144,9 +156,7 @@ class Tower:
         self._ranks.before_forward()
         if not self._is_last_of_pass:
             return self._call(batch, inputs, mode)
-        with forbidding_writes(
-            [*self._state.weights, *self._reached]
-        ):  # One look in a pass is enough.
+        with forbidding_writes([*self._state.weights, *self._reached]):  # Once a pass is enough.
             return self._call(batch, inputs, mode)
 
     def _call(self, batch: MicroBatch, inputs: list[Any], mode: Mode) -> Flat:
@@ -163,11 +173,15 @@ class Tower:
         return _tree.flatten(output)
 
     @contextmanager
-    def extra_call(self, batch: Any, in_eval_mode: Iterable[nn.Module] = ()) -> Iterator[Flat]:
-        """The output for any batch. Afterwards, all that the call has changed is put back."""
+    def leaving_no_trace(self, in_eval_mode: Iterable[nn.Module] = ()) -> Iterator[Preserved]:
+        """The place for extra calls. Afterwards, all that they have changed is put back."""
+        with in_modes(dict.fromkeys(in_eval_mode, False)), self._state.preserved() as before:
+            yield before
+
+    def extra_call(self, batch: Any, mode: Mode = None) -> Flat:
+        """The output for any batch. Call this inside `leaving_no_trace`."""
         self._ranks.before_forward()
-        with self._state.preserved(), in_modes(dict.fromkeys(in_eval_mode, False)):
-            yield _tree.flatten(self.encoder.call_on_copy(batch))
+        return _tree.flatten(self.encoder.call_on_copy(batch, mode))
 
     def filler_calls(self) -> Iterator[Flat]:
         """Where every call communicates: repeat a micro-batch while any other rank has work."""

@@ -61,9 +61,8 @@ class ExactBatchNorm:
 
     def encode(self, start: Snapshot) -> None:
         tower = self._tower
-        if len(list(tower.reader.read())) > 1 or self._ranks.communicator:
+        if len(tower.read_all(self._kept)) > 1 or self._ranks.communicator:
             refuse_out_of_reach(tower.modules)
-            self._kept.make_room()
             training = torch.set_grad_enabled
             with self._eagerly(), torch.inference_mode(False), training(tower.is_training):
                 self._chosen = self._encode_by_a_route(start)

@@ -120,6 +120,10 @@ class Cache:
                 if column.grad is not None:
                     self._check.compare(column, index, outputs.items[position])
 
+    def expect_equal_replays(self) -> None:
+        """Note that the model has repeated a call to the bit."""
+        self._check.be_strict_with(self.columns.values())
+
     def agrees(self, index: int, outputs: Flat) -> bool:
         """Whether all of a call's outputs are the cached ones. This waits for the device."""
         if self._difference(outputs):

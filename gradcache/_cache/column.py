@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcache._cache.layout import Layout
-from gradcache._errors import UsageError
+from gradcache._errors import InexactError, UsageError
 from gradcache._model import graphs
 from gradcache._precision import autocast_dtype
 from gradcache._torch import cudagraphs
@@ -97,8 +97,12 @@ class Column:
     def joined_values(self) -> Tensor:
         if self.layout.is_shared:
             pieces = [self.piece(0).clone()]
-        elif len({shape[1:] for shape in self.shapes}) > 1:
-            pieces = self.pieces()
+        elif self.layout.kind == "sum" or self.layout.dim or len({s[1:] for s in self.shapes}) > 1:
+            pieces = (
+                [piece.clone() for piece in self.pieces()]
+                if len(self.shapes) == 1
+                else self.pieces()
+            )
         else:
             rows = self.values().view(sum(self.rows), *self.shapes[0][1:])
             # A loss that only reads the rows then costs no second copy. Not on CUDA, where a copy
@@ -110,6 +114,14 @@ class Column:
         self.was_differentiated = True
 
     def add_gradient(self, grad: Tensor) -> None:
+        if self.layout.is_stand_in:
+            padding = self.layout.padding_of(grad.to_dense(), self.shapes)
+            if padding.nan_to_num(0, 0, 0).any():
+                raise InexactError(
+                    f"The loss depends on {self.name} at padded positions, which the micro-batches "
+                    "do not have. Apply the mask in the loss, or give all micro-batches the full "
+                    "width: split by rows, and do not pad each to its own length."
+                )
         grad = grad.clone() if cudagraphs.in_use() else grad  # The next call would overwrite it.
         self.grad = grad if self.grad is None else self.grad + grad
 

@@ -1,6 +1,7 @@
 """Tests invariant 1 on every step: a replay must give the output that was cached."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from gradcache._torch.tensors import fetch
 
 # The share of rows that may be outliers on a device that does not repeat its own rounding.
 _RARE = 0.01
+_STRICT = 1e-4
 
 CAUSES = """Likely causes:
 - Python state that each forward changes, such as a call counter or a growing cache. Keep it in a \
@@ -38,6 +40,12 @@ class ReplayCheck:
         self.precision, self.is_enabled = precision, is_enabled
         self._distances: list[Tensor] = []
         self._places: list[tuple[Column, int]] = []
+        self._strict: set[Column] = set()
+
+    def be_strict_with(self, columns: Iterable[Column]) -> None:
+        """On a CPU, eager code gets the same kernels again, however coarse its arithmetic is."""
+        if not self.precision.is_compiled:
+            self._strict.update(column for column in columns if column.device.type == "cpu")
 
     def compare(self, column: Column, index: int, output: Tensor) -> None:
         cached = column.piece(index)
@@ -62,6 +70,7 @@ class ReplayCheck:
             places, norms, norms[len(places) :], strict=False
         ):
             allowed = self.precision.tolerance(column.dtype, column.device)
+            allowed = min(allowed, _STRICT) if column in self._strict else allowed
             distance, size = math.hypot(*distances), math.hypot(*row_sizes)
             if distance > allowed * size:
                 problem = (
@@ -74,7 +83,11 @@ class ReplayCheck:
                 noisy.add(column)
         for (column, index), (problem, _) in faults.items():
             outliers = sum(rows for (other, _), (_, rows) in faults.items() if other is column)
-            if column.layout.is_shared or column not in noisy or outliers > _most_outliers(column):
+            if (
+                column.layout.kind != "rows"
+                or column not in noisy
+                or outliers > _most_outliers(column)
+            ):
                 raise mismatch(index, problem)
         if faults:
             warn(_FLIPPED)

@@ -151,7 +151,7 @@ def untrimmed(items: list[Any], origins: Mapping[int, Origin]) -> list[Any]:
     """A packed micro-batch's items, with their padding put back."""
     items = list(items)
     for position, origin in origins.items():
-        trimmed = items[position].detach()
+        trimmed = items[position]
         shape = len(trimmed), origin.width, *trimmed.shape[2:]
         items[position] = trimmed.new_full(shape, origin.padding)
         items[position][:, : trimmed.shape[1]] = trimmed

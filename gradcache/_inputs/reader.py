@@ -1,6 +1,7 @@
 """Reads the user's micro-batches once, and keeps them for the replay."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 from operator import length_hint
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._errors import UsageError
-from gradcache._inputs.packing import Origin, Packed, origin_of
+from gradcache._inputs.packing import Origin, Packed, origin_of, untrimmed
 from gradcache._inputs.refills import without_refills
 from gradcache._memory.stash import Stash, Stored
 from gradcache._torch import cudagraphs
@@ -21,13 +22,16 @@ class MicroBatch:
     def __init__(
         self, stream: int, index: int, flat: _tree.Flat, origins: dict[int, Origin]
     ) -> None:
-        self.index, self.origins = index, origins  # Origins are those of its packed items.
-        self._items, self.structure = flat
+        self._stream, self.index, self.structure = stream, index, flat.structure
+        self._hold(flat.items, origins)
+
+    def _hold(self, items: list[Any], origins: dict[int, Origin]) -> None:
+        self._items, self.origins = items, origins  # Origins are those of its packed items.
         self._arrived: list[Any] | None = None
         self.shapes = tuple(
             [x.shape for x in self._items if isinstance(x, Tensor) and not x.is_nested]
         )
-        self.kind: Hashable = stream, self.shapes  # Graphs of one kind usually have one size.
+        self.kind: Hashable = self._stream, self.shapes  # Graphs of one kind usually have one size.
         self.elements = sum(map(torch.Size.numel, self.shapes))
 
     @property
@@ -44,6 +48,22 @@ class MicroBatch:
             return self._items
         loaded = {item: item.load() for item in self._items if type(item) is Stored}
         return [loaded[item] if type(item) is Stored else item for item in self._items]
+
+    def peek(self) -> list[Any]:
+        """Its items, for a look that leaves the next `load` as cheap as it is."""
+        return self.load() if self._arrived is None else self._arrived
+
+    @property
+    def trimmed(self) -> frozenset[int]:
+        """Which of its packed items, counted in order, are narrower than in the whole batch."""
+        origins = enumerate(self.origins.values())
+        return frozenset(n for n, origin in origins if origin.trimmed_width < origin.width)
+
+    def untrim(self) -> None:
+        if self.trimmed:
+            items = untrimmed(self.load(), self.origins)
+            origins = {p: replace(o, trimmed_width=o.width) for p, o in self.origins.items()}
+            self._hold(items, origins)
 
     def whole(self) -> Any:
         """The micro-batch as the user made it."""
@@ -88,22 +108,26 @@ class Reader:
 
     def read(self, put_away: bool = True) -> Iterator[MicroBatch]:
         """All micro-batches. With `put_away`, those that a loader makes wait in the stash."""
-        yield from self.batches[:]
-        put_away = put_away and not self.is_in_memory
-        if self._unread is None:
-            self._unread = without_refills(self._source) if put_away else iter(self._source)
-        for given in self._unread:
-            batch = self._record(given)
-            del given
-            if put_away:
-                batch.put_away(self._stash, self._has_device)
-            yield batch
-            batch.drop_originals()
+        index = 0
+        while index < len(self.batches) or self._read_next(put_away and not self.is_in_memory):
+            yield self.batches[index]
+            self.batches[index].drop_originals()
+            index += 1
         if not self.batches:
             raise UsageError(
                 "There are no micro-batches. Pass at least one. A generator is empty the second "
                 "time it is read, so make a new one for each step."
             )
+
+    def _read_next(self, put_away: bool) -> bool:
+        if self._unread is None:
+            self._unread = without_refills(self._source) if put_away else iter(self._source)
+        for given in self._unread:
+            batch = self._record(given)
+            if put_away:
+                batch.put_away(self._stash, self._has_device)
+            return True
+        return False
 
     def _record(self, given: Any) -> MicroBatch:
         flat, origins = _tree.flatten(given), {}

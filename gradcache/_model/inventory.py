@@ -29,6 +29,8 @@ class Inventory:
         self.weights: list[Tensor] = []  # Parameters, and other leaves that require gradients.
         self.generators: list[Any] = []
         self.names: set[str] = set()  # The names that code outside torch mentions.
+        self.containers: list[Any] = []  # Lists and dictionaries.
+        self.switches: list[Any] = []  # Code and booleans, which decide the way through a forward.
         self._depths: dict[int, tuple[int, Any]] = {}
         for root in roots:
             self._visit(root, _DEPTH)
@@ -50,6 +52,8 @@ class Inventory:
         if type(value) in weakref.ProxyTypes:  # It passes for its target, but cannot be hashed.
             value = _target(value)
         if isinstance(value, _INERT):
+            if value is True or value is False:
+                self.switches.append(value)
             return
         if isinstance(value, nn.Module):
             depth = _DEPTH
@@ -74,12 +78,15 @@ class Inventory:
                 return [part]
             return [*contents_of(value), *_methods(type(value))]  # type: ignore[arg-type]
         if isinstance(value, types.FunctionType):
+            self.switches.append(value.__code__)
             return self._variables(value)
         if isinstance(value, types.MethodType):
             return [value.__self__, value.__func__]
         if isinstance(value, functools.partial):
             return [value.func, *value.args, *value.keywords.values()]
         if isinstance(value, (list, tuple, dict)):
+            if type(value) in (list, dict):
+                self.containers.append(value)
             if len(value) > _WIDTH:
                 return []
             return list(value.values() if isinstance(value, dict) else value)

@@ -44,6 +44,11 @@ def is_alone() -> bool:
     return _alone.get()
 
 
+def is_known_to_all(error: BaseException) -> bool:
+    """Whether the other ranks are raising this error too, so that it must not be swallowed."""
+    return isinstance(error, dist.DistError) or hasattr(error, _KNOWN_IN)
+
+
 class SpansRanks:
     """The base of a loss that communicates. A step that reaches one involves the same ranks."""
 

@@ -1,7 +1,7 @@
 """Copies of modules' buffers, to rewind them for the replay and to roll them back."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,9 @@ class TensorCopies:
             (tensor, tensor.detach().clone()) for tensor in tensors if _writable(tensor)
         ]
 
-    def are_unchanged(self) -> bool:
-        return all(
-            tensor.shape == copy.shape and torch.equal(_comparable(tensor), _comparable(copy))
-            for tensor, copy in self._copies
-        )
+    def changed(self) -> set[Tensor]:
+        pairs = self._copies
+        return {x for x, copy in pairs if not torch.equal(_comparable(x), _comparable(copy))}
 
     def restore(self) -> None:
         # Through `.data`, so that graphs which saved these tensors stay valid.
@@ -32,6 +30,16 @@ class TensorCopies:
                 tensor.data.copy_(copy)
             else:
                 tensor.data = copy.clone()
+
+
+class Slot(NamedTuple):
+    """The place of one buffer."""
+
+    module: nn.Module
+    name: str
+
+    def get(self) -> Tensor:
+        return buffer_table(self.module)[self.name]
 
 
 class Buffers:
@@ -43,12 +51,15 @@ class Buffers:
         ]
         self._values = TensorCopies(buffers_of(modules))
 
-    def are_unchanged(self) -> bool:
-        return self._values.are_unchanged() and all(
-            buffers.get(name) is buffer
+    def changed(self) -> list[Slot]:
+        """The buffers that were written to, rebound or added. This waits for the device."""
+        written = self._values.changed()
+        return [
+            Slot(module, name)
             for module, buffers, _ in self._owners
             for name, buffer in buffer_table(module).items()
-        )
+            if buffers.get(name) is not buffer or buffer in written
+        ]
 
     def restore(self) -> None:
         for module, buffers, attributes in self._owners:

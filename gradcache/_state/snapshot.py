@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from operator import is_
+from operator import is_not
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from gradcache import _tree
 from gradcache._model.inventory import Inventory
 from gradcache._precision import autocast_dtype
 from gradcache._random import Randomness
 from gradcache._state.buffers import Buffers
+
+_MOST_COPIED = 64  # Entries of a list or a dictionary. A longer one is data.
 
 Modes = Mapping[nn.Module, bool]  # Whether each module is training.
 
@@ -27,20 +30,55 @@ class State:
         self.weights = [x for x in weights if not (is_lazy(x) or x.is_inference())]
         generators = (generator for each in inventories for generator in each.generators)
         self.random = Randomness(generators, devices, self.modules)
+        self.containers = [found for each in inventories for found in each.containers]
 
     @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Leave no trace in buffers, modes or generators, nor in the modules' attributes."""
-        snapshot, attributes = Snapshot(self), [vars(module).copy() for module in self.modules]
+    def preserved(self) -> Iterator["Preserved"]:
+        before = Preserved(self)
         try:
-            yield
+            yield before
         finally:
-            snapshot.restore()
-            for module, saved in zip(self.modules, attributes, strict=True):
-                now = vars(module)
-                if len(now) != len(saved) or not all(map(is_, now.values(), saved.values())):
-                    now.clear()
-                    now.update(saved)
+            before.restore()
+
+
+class Preserved:
+    """A snapshot, with the modules' attributes and the lists in which hooks collect tensors."""
+
+    def __init__(self, state: State) -> None:
+        self.snapshot = Snapshot(state)
+        self._attributes = {module: vars(module).copy() for module in state.modules}
+        self._lists = [
+            (x, len(x), x[:_MOST_COPIED]) for x in state.containers if isinstance(x, list)
+        ]
+        small = (x for x in state.containers if isinstance(x, dict) and len(x) <= _MOST_COPIED)
+        self._dictionaries = [(each, each.copy()) for each in small]
+
+    def changed_modules(self) -> list[nn.Module]:
+        return [
+            module
+            for module, saved in self._attributes.items()
+            if len(vars(module)) != len(saved)
+            or any(map(is_not, vars(module).values(), saved.values()))
+        ]
+
+    def restore(self) -> None:
+        self.snapshot.restore()
+        for module in self.changed_modules():
+            vars(module).clear()
+            vars(module).update(self._attributes[module])
+        for items, length, start in self._lists:
+            if _has_new_tensor(items[length:] + items[:_MOST_COPIED], start):
+                items[:] = start + items[len(start) : length]
+        for entries, saved in self._dictionaries:
+            if _has_new_tensor(list(entries.values()), saved.values()):
+                entries.clear()
+                entries.update(saved)
+
+
+def _has_new_tensor(values: list[object], before: Iterable[object]) -> bool:
+    known = set(map(id, before))
+    new = _tree.flatten([value for value in values if id(value) not in known]).items
+    return any(isinstance(item, torch.Tensor) for item in new)
 
 
 class Snapshot:

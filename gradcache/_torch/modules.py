@@ -49,6 +49,10 @@ def compiled_module(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
 def power_iteration_vectors(modules: Iterable[nn.Module]) -> list[Tensor]:
     """Spectral norm's state, in either API. The full batch advances it once, whatever the data."""
     vectors: list[Tensor] = []

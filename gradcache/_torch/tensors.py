@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # In here, subclasses override nothing.
 copy_on_write = torch._lazy_clone
@@ -19,6 +18,15 @@ def is_plain(value: Any) -> bool:
         type(value) is Tensor
         and value.layout == torch.strided
         and not (value.is_nested or value.is_quantized)
+    )
+
+
+def is_dense(value: Any) -> bool:
+    """Whether this is a tensor with a storage of its own and one shape. It may be a subclass."""
+    return (
+        isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not (value.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(value))
     )
 
 
@@ -39,8 +47,8 @@ def storage_key(tensor: Tensor) -> int:
 
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage is gone, as a whole parameter's is once a wrapper has sharded it."""
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_ordinary and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def is_sole_owner(tensor: Tensor) -> bool:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gradcache._arguments import Arguments
+from gradcache._audit.draws import FixedDraws
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
 from gradcache._options import Models, Options
 from gradcache._precision import tolerance
 from gradcache._ranks.communicator import alone
-from gradcache._verify.draws import FixedDraws
 from gradcache._verify.mixing import mixes_samples
 from gradcache._verify.report import Report, compare
 from gradcache._verify.trial import Trial
@@ -140,7 +140,10 @@ def _without_randomness(trial: Trial, allowed: float) -> Report | None:
     with trial.without_dropout():
         report = _against_full_batch(trial, allowed)
         if report is None:
-            with suppress(RuntimeError), FixedDraws():  # A constant matrix has no inverse, say.
+            with (
+                suppress(RuntimeError),
+                FixedDraws(trial.random),
+            ):  # A constant matrix has no inverse, say.
                 report = _against_full_batch(trial, allowed)
     return report
 

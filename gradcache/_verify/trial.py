@@ -53,7 +53,7 @@ class Trial:
         parts = self._assemble(self.streams, batch_norm="micro")
         self.device = parts.towers[0].encoder.device or torch.device("cpu")
         tensors = (x for x in _tree.flatten(self.streams).items if isinstance(x, Tensor))
-        self.modules = parts.state.modules
+        self.modules, self.random = parts.state.modules, parts.state.random
         self.leaves = [*parts.state.weights, *(x for x in tensors if x.requires_grad)]
         self._norms = [module for module in self.modules if isinstance(module, BatchNorm)]
         self.has_micro_statistics = not pools and any(map(uses_batch_statistics, self.modules))
@@ -182,7 +182,7 @@ def plain_output(tower: Tower, cache: Cache, transaction: Transaction) -> Any:
         calls.append(tower.first_call(batch, inputs))
         cache.add(calls[-1])
     joined = list(calls[-1].items)
-    for position, layout in find_layouts(tower, cache).items():
+    for position, layout in find_layouts(tower, cache, None).items():
         joined[position] = out_of_autocast(layout.join([call.items[position] for call in calls]))
     return _tree.unflatten(joined, cache.structure)
 

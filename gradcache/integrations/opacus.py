@@ -168,7 +168,7 @@ def _private(model: Any, loss_fn: Any, optimizer: Any, forward: Any) -> Iterator
                 "which may now record the data without noise. Remove that write, and load the "
                 "weights again."
             )
-        if not buffers.are_unchanged():
+        if buffers.changed():
             raise InexactError(
                 "The model or the loss updates a buffer, such as running statistics or a queue, "
                 "which would record the data without noise. Remove or freeze that state."

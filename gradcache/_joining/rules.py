@@ -1,4 +1,4 @@
-"""Decides each output's layout from its shapes, its values and the way the rows were cut."""
+"""Fixed rules for the outputs' layouts, for a step with check=False or that cannot be audited."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,8 +17,7 @@ from gradcache._torch.modules import BatchNorm
 from gradcache._tower import Tower
 
 
-def find_layouts(tower: Tower, cache: Cache) -> dict[int, Layout]:
-    """A layout for each tensor that the tower has returned, by its position."""
+def layouts(tower: Tower, cache: Cache) -> dict[int, Layout]:
     batches, columns = tower.batches, list(cache.columns.values())
     for column in columns:
         _check_shapes(column, columns)
@@ -27,19 +26,18 @@ def find_layouts(tower: Tower, cache: Cache) -> dict[int, Layout]:
     for column in columns:
         if column not in shared and _only_looks_like_rows(column, shared, columns, input_rows):
             shared.add(column)
-    untrimmed = _untrimmed_outputs(tower) if _may_be_token_level(columns, batches) else {}
-    tower.wait_for_other_ranks()
-    layouts = {}
+    untrimmed = untrimmed_outputs(tower) if _may_be_token_level(columns, batches) else {}
+    found = {}
     for position, column in cache.columns.items():
         if column in shared:
-            layouts[position] = Layout(is_shared=True)
+            found[position] = Layout(is_shared=True)
         elif batches[0].origins:
-            layouts[position] = _unpacked(column, batches, untrimmed.get(position))
+            found[position] = _unpacked(column, batches, untrimmed.get(position))
         else:
-            layouts[position] = Layout()
+            found[position] = Layout()
         if column not in shared:
             _refuse_samples_second(column, batches)
-    return layouts
+    return found
 
 
 def _check_shapes(column: Column, columns: list[Column]) -> None:
@@ -114,25 +112,22 @@ def _may_be_token_level(columns: list[Column], batches: Sequence[MicroBatch]) ->
     return False
 
 
-def _untrimmed_outputs(tower: Tower) -> dict[int, Any]:
+def untrimmed_outputs(tower: Tower) -> dict[int, Any]:
     """The outputs for up to two of the shortest rows, with their padding put back."""
     batch = tower.batches[-1]
     whole = _tree.unflatten(packing.untrimmed(batch.load(), batch.origins), batch.structure)
     count = rows.count(whole)
     (few,) = rows.cut(whole, count, [min(2, count)], list(range(min(2, count))))
     norms = [module for module in tower.modules if isinstance(module, BatchNorm)]
-    with torch.no_grad(), tower.extra_call(few, in_eval_mode=norms) as outputs:
-        return dict(enumerate(outputs.items))
+    with torch.no_grad(), tower.leaving_no_trace(in_eval_mode=norms):
+        return dict(enumerate(tower.extra_call(few).items))
 
 
 def _unpacked(column: Column, batches: Sequence[MicroBatch], untrimmed: Tensor | None) -> Layout:
     """The layout that restores the batch's own order and width after `split(tokens=...)`."""
     origins = [next(iter(batch.origins.values())) for batch in batches]
     if column.rows != [len(origin.rows) for origin in origins]:
-        raise UsageError(
-            f"{column.name} does not have one row for each sample, so it cannot be put back in "
-            "order after split(tokens=...). Keep samples on dimension 0, or split by rows."
-        )
+        raise not_one_row_each(column)
     order, dims = packing.original_order(origins), len(column.shapes[0])
     if not isinstance(untrimmed, Tensor) or dims < 2:
         return Layout(order=order)
@@ -141,3 +136,10 @@ def _unpacked(column: Column, batches: Sequence[MicroBatch], untrimmed: Tensor |
     # Labels and masks must get back what marks their padding, such as -100.
     padding = 0 if is_feature else untrimmed[0, -1]
     return Layout(order=order, width=untrimmed.shape[1], padding=padding)
+
+
+def not_one_row_each(column: Column) -> UsageError:
+    return UsageError(
+        f"{column.name} does not have one row for each sample, so it cannot be put back in "
+        "order after split(tokens=...). Keep samples on dimension 0, or split by rows."
+    )

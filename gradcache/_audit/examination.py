@@ -1,0 +1,297 @@
+"""Compares a few samples in one call with the same samples in two: values first, then gradients.
+
+Two calls of different shapes round differently, and a flipped ReLU or routing choice can magnify
+that. So a small distance is no proof either way. It leads to a sharper test at equal shapes, in
+which one piece is replaced and the other piece's outputs must not move.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcache import _tree
+from gradcache._audit import forms, messages
+from gradcache._audit.backward import BackwardTest
+from gradcache._audit.forms import distance
+from gradcache._audit.messages import Mismatch
+from gradcache._audit.probe import Probe, Result
+from gradcache._audit.samples import Sample
+from gradcache._audit.stillness import CannotAudit
+from gradcache._joining.form import Form
+from gradcache._precision import Precision
+from gradcache._torch.tensors import is_dense
+
+
+class Limits(NamedTuple):
+    """Relative distances between outputs, and between gradients."""
+
+    rounding: float  # Up to here, the outputs are equal.
+    trimming: float  # Beyond this, padding is not trimmed.
+    outputs: float  # Beyond this, rounding is no explanation.
+    gradients: float
+
+
+# By the replay check's tolerance, which stands for the coarsest arithmetic that the call has used.
+_LIMITS = {
+    1e-9: Limits(1e-11, 1e-6, 1e-6, 1e-5),
+    1e-4: Limits(1e-5, 2e-4, 3e-3, 5e-2),
+    4e-3: Limits(0.0, 1e-2, 0.1, 0.25),
+    3e-2: Limits(0.0, 5e-2, 0.3, 0.4),
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the audit has found for a model that it does not refuse. It holds no tensor."""
+
+    structure: _tree.Node | None = None
+    forms: dict[int, tuple[Form, ...]] | None = None  # None if the model could not be audited.
+    dims: tuple[int, ...] = ()  # The number of dimensions of each tensor output.
+    is_repeatable: bool = False  # Whether two equal calls gave equal bits.
+    untrims: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+class Examination:
+    """The audit of one sample. `verdict` raises `Mismatch` if the pieces do not make the whole."""
+
+    def __init__(self, probe: Probe, sample: Sample, name: str, precision: Precision) -> None:
+        self._probe, self._sample, self._name, self._precision = probe, sample, name, precision
+        self._warnings: list[str] = []
+        self._replaced: dict[int, Result] = {}
+        probe.hold([])
+        left = probe.call(sample.pieces[0])
+        self._is_stateful = left.changes_attributes
+        if left.written:
+            self._warn_if_buffers_are_read(left)
+            probe.hold(left.written)
+            left = probe.call(sample.pieces[0])
+        self._pieces = left, probe.call(sample.pieces[1])
+        self._whole = self._call_on_both(sample.whole)
+        self._names = _tree.paths(self._whole.structure, name)
+        self._tensors = [p for p, item in enumerate(self._whole.items) if is_dense(item)]
+        self._tolerance = max(
+            precision.tolerance(dtype, x.device)
+            for x in [*(self._whole.items[place] for place in self._tensors), torch.empty(0)]
+            for dtype in {torch.float64, *self._whole.mode.dtypes}
+            if dtype.is_floating_point or dtype.is_complex
+        )
+        self._limits = _LIMITS[self._tolerance]
+
+    def _call_on_both(self, batch: object) -> Result:
+        """A batch larger than a micro-batch runs without a graph, unless the model needs one."""
+        try:
+            return self._probe.call(batch, with_graph=not self._sample.is_oversized)
+        except RuntimeError as error:
+            if not self._sample.is_oversized or "require grad" not in str(error):
+                raise
+            return self._probe.call(batch)
+
+    def _warn_if_buffers_are_read(self, left: Result) -> None:
+        """Look for an effect of the write within the same call, and on the next call."""
+        first, second = self._sample.pieces
+        later, fresh = self._probe.after_another(first, second), self._probe.call(second)
+        if _apart(later, fresh) > 1e-3 * (1e-3 if torch.float32 not in left.mode.dtypes else 1):
+            names = ", ".join(f"{type(s.module).__name__}.{s.name}" for s in left.written[:3])
+            self._warnings.append(messages.READS_BUFFER.format(names=names))
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether some output shows, by its shape, that the input was cut between samples."""
+        if not self._has_one_structure:
+            return True
+        return any(
+            self._whole.items[place].dim() == 0 or any(form.kind == "rows" for form in found)
+            for place in self._tensors
+            for found in [self._forms_by_shape(place)]
+        )
+
+    @property
+    def _has_one_structure(self) -> bool:
+        return all(
+            piece.structure == self._whole.structure
+            and all(is_dense(piece.items[place]) for place in self._tensors)
+            for piece in self._pieces
+        )
+
+    def verdict(self, pools_statistics: bool, in_eval_mode: bool = False) -> Verdict:
+        self._compare_structure()
+        try:
+            found = {place: self._fitting_forms(place) for place in self._tensors}
+            self._require_masks(found)
+            if pools_statistics:
+                self._compare_statistics()
+            test = BackwardTest(self._probe, self._sample, self._whole, self._pieces, self._names)
+            found = test.run(found, self._limits.gradients)
+            if self._is_stateful:
+                test.refuse_python_state(self._tolerance)
+        except Mismatch as mismatch:
+            self._require_repeatable()
+            is_random = any(result.drawn for result in (self._whole, *self._pieces))
+            if mismatch.is_proven or not is_random:
+                raise
+            return self._verdict_for_a_random_model(pools_statistics, in_eval_mode)
+        return self._conclude(found, test.is_repeatable)
+
+    def _conclude(self, found: dict[int, list[Form]], is_repeatable: bool = False) -> Verdict:
+        """Equal values leave the order open. Such an output follows one with as many rows."""
+        known = {sum(fits[0].blocks): fits[0].blocks for fits in found.values() if len(fits) == 1}
+        for place, fits in found.items():
+            like = [form for form in fits if form.blocks == known.get(sum(form.blocks))]
+            found[place] = like[:1] if like and fits[0].kind == "rows" else fits
+        return Verdict(
+            structure=self._whole.structure,
+            forms={place: tuple(fits) for place, fits in found.items()},
+            dims=tuple(self._whole.items[place].dim() for place in self._tensors),
+            is_repeatable=is_repeatable,
+            warnings=tuple(self._warnings),
+        )
+
+    def _compare_structure(self) -> None:
+        """Compare everything but the tensors' values."""
+        results = self._whole, *self._pieces
+        if not self._has_one_structure:
+            counts = [f"{len(result.items)} items" for result in results]
+            raise self._unjoinable(self._name, counts)
+        for place, name in enumerate(self._names):
+            items = [result.items[place] for result in results]
+            if place in self._tensors and len({item.dim() for item in items}) > 1:
+                raise self._unjoinable(name, [f"shape {tuple(item.shape)}" for item in items])
+            if isinstance(items[0], (int, float, str)) and len(set(map(repr, items))) > 1:
+                raise self._unjoinable(name, [f"the value {item!r:.20}" for item in items])
+
+    def _unjoinable(self, name: str, found: list[str]) -> Exception:
+        if self._sample.is_unusual:  # A `squeeze()` would do this, and is no fault in the step.
+            return CannotAudit(f"{name} has another form for a single sample")
+        size, (whole, left, right) = self._sample.size, found
+        values = {"whole": whole, "left": left, "right": right, "size": size, "both": 2 * size}
+        return Mismatch(messages.SHAPES, name=name, **values)
+
+    def _outputs(self, place: int) -> tuple[Tensor, list[Tensor]]:
+        return self._whole.items[place], [piece.items[place] for piece in self._pieces]
+
+    def _forms_by_shape(self, place: int) -> list[Form]:
+        return forms.forms_by_shape(*self._outputs(place), self._sample.size)
+
+    def _fitting_forms(self, place: int) -> list[Form]:
+        """The forms under which the pieces' values are the whole's."""
+        (whole, pieces), size, name = self._outputs(place), self._sample.size, self._names[place]
+        if not (possible := self._forms_by_shape(place)):
+            found = [f"shape {tuple(x.shape)}" for x in (whole, *pieces)]
+            values = dict(zip(("whole", "left", "right"), found, strict=True))
+            raise Mismatch(messages.SHAPES, name=name, size=size, both=2 * size, **values)
+        apart = {form: forms.distances(form, size, whole, pieces) for form in possible}
+        best = min(possible, key=lambda form: max(apart[form]))
+        least, limits = max(apart[best]), self._limits
+        fits = [form for form in possible if max(apart[form]) <= 2 * least + limits.rounding]
+        sides = [side for side in (0, 1) if apart[best][side] > limits.rounding]
+        fits = self._unmixed(place, fits, sides)
+        limit = limits.trimming if self._sample.untrimmed else limits.outputs
+        may_have_flipped = place in self._whole.choices and self._tolerance > 1e-9
+        if least > limit and not may_have_flipped:
+            message = messages.VALUES if best.kind == "rows" else messages.REDUCTION
+            raise Mismatch(message, name=name, distance=min(least, 1))
+        fits = fits[:1] if fits[0].kind != "rows" else [f for f in fits if f.dim == fits[0].dim]
+        return [forms.with_padding(form, size, whole, pieces) for form in fits]
+
+    def _unmixed(self, place: int, fits: list[Form], sides: Iterable[int]) -> list[Form]:
+        """The forms under which a piece's part stays as it is when the other piece is replaced."""
+        whole, pieces = self._outputs(place)
+        shapes = [piece.shape for piece in pieces]
+        for side in sides if fits[0].kind != "sum" else ():
+            if side not in self._replaced:
+                self._replaced[side] = self._call_on_both(self._sample.twice(side))
+            other = self._replaced[side]
+            is_comparable = other.structure == self._whole.structure
+            if not is_comparable or other.drawn != self._whole.drawn:
+                continue
+            if (moved := other.items[place]).shape != whole.shape:
+                continue
+            # If every operation had the same shapes and made no choice, it rounded alike.
+            is_sharp = other.mode.shapes == self._whole.mode.shapes and not other.mode.choices
+            limit = min(self._limits.outputs, 1e-4 if is_sharp else math.inf)
+            if place in self._whole.choices and not is_sharp:
+                limit = math.inf
+            layouts = {form: forms.layout_of(form, self._sample.size) for form in fits}
+            unmoved = [
+                form
+                for form, layout in layouts.items()
+                if distance(*(layout.split(x, shapes)[side] for x in (moved, whole))) <= limit
+            ]
+            if not unmoved and self._noise() > limit / 8:
+                continue
+            if not unmoved:
+                message = messages.MIXING if fits[0].kind == "rows" else messages.REDUCTION
+                raise Mismatch(message, is_proven=is_sharp, name=self._names[place])
+            fits = unmoved
+        return fits
+
+    def _noise(self) -> float:
+        """How far two equal calls are apart."""
+        if -1 not in self._replaced:
+            self._replaced[-1] = self._call_on_both(self._sample.whole)
+        return _apart(self._replaced[-1], self._whole)
+
+    def _require_repeatable(self) -> None:
+        if self._noise() > self._limits.outputs / 8:
+            raise CannotAudit("two equal calls of it give different outputs")
+
+    def _require_masks(self, found: dict[int, list[Form]]) -> None:
+        """Zeros may stand in for the features of padding only if the loss can tell where it is."""
+        masks = [
+            self._whole.items[place].shape
+            for place, fits in found.items()
+            if place not in self._pieces[0].trainable
+            and forms.marks_padding(fits[0], self._whole.items[place])
+        ]
+        for place, fits in found.items():
+            whole = self._whole.items[place]
+            is_feature = whole.is_floating_point() or whole.is_complex()
+            if fits[0].is_stand_in and not (is_feature and whole.shape[:2] in masks):
+                raise Mismatch(messages.PADDING, name=self._names[place])
+
+    def _compare_statistics(self) -> None:
+        """Pooling the pieces' inputs to each BatchNorm call must give the whole's."""
+        whole, pieces = self._whole.mode.statistics, [p.mode.statistics for p in self._pieces]
+        for site in {**whole, **pieces[0], **pieces[1]}:
+            (layer, channels), _ = site  # type: ignore[misc]
+            parts = [piece[site] for piece in pieces if site in piece]
+            if layer is None and not (parts and site in whole):
+                continue  # Such a call may be an instance norm, whose channels grow with the rows.
+            if parts and site in whole:
+                size, expected = sum(part.size for part in parts), whole[site]
+                mean = sum(part.mean * (part.size / size) for part in parts)
+                limit = self._limits.outputs * float(channels * expected.scale) ** 0.5
+                is_constant = all(part.size == expected.size for part in parts)
+                is_far = float((expected.mean - mean).norm()) > limit
+                if (size == expected.size or is_constant) and not is_far:
+                    continue
+            raise Mismatch(messages.BATCH_NORM, channels=channels)
+
+    def _verdict_for_a_random_model(self, pools_statistics: bool, in_eval_mode: bool) -> Verdict:
+        """Its draws differ with the shape, so only equal shapes and eval mode can be compared."""
+        found = {}
+        for place in self._tensors:
+            if not (possible := self._forms_by_shape(place)):
+                raise CannotAudit("the shapes of its outputs are random")
+            fits = self._unmixed(place, possible, (0, 1))
+            padded = (forms.with_padding(f, self._sample.size, *self._outputs(place)) for f in fits)
+            found[place] = [form for form in padded if form.kind == fits[0].kind]
+        if in_eval_mode:
+            return replace(self._conclude(found), warnings=(messages.PARTLY_AUDITED,))
+        with self._probe.in_eval_mode():
+            quiet = Examination(self._probe, self._sample, self._name, self._precision)
+            self._warnings += quiet.verdict(pools_statistics, in_eval_mode=True).warnings
+        return self._conclude(found)
+
+
+def _apart(left: Result, right: Result) -> float:
+    """The largest distance between two calls' outputs."""
+    if left.structure != right.structure:
+        return math.inf
+    pairs = zip(left.items, right.items, strict=True)
+    return max((distance(a, b) for a, b in pairs if is_dense(a) and is_dense(b)), default=0.0)
