@@ -17,7 +17,7 @@ from gradcache._assembly import Assembly
 from gradcache._encoder import resolve_device
 from gradcache._errors import OutOfMemoryError, is_from_the_loss, is_too_large
 from gradcache._inputs import rows
-from gradcache._inputs.splitting import AutoSplit, split
+from gradcache._inputs.splitting import AutoSplit, MicroBatches, split
 from gradcache._memory.room import free_bytes, reports_free_bytes
 from gradcache._options import Options
 from gradcache._parallel import find_ranks
@@ -80,7 +80,7 @@ def _retry(run: Callable[..., Tensor], arguments: Arguments, ranks: Ranks) -> Te
     streams = [list(t.batches) if hasattr(t.batches, "__next__") else t.batches for t in towers]
     while True:
         for index, sizer in sizers.items():
-            streams[index] = split(sizer.batch, sizer.size)
+            streams[index] = split(sizer.batch, sizer.size, collate=sizer.collate)
         keeps_graphs = all(sizer.fit.keeps_graphs for sizer in sizers.values())
         outcome = _attempt(run, arguments.with_streams(streams), keeps_graphs=keeps_graphs)
         if isinstance(outcome, Tensor):
@@ -106,11 +106,11 @@ class _Sizer:
 
     def __init__(self, tower: Stream, options: Options, index: int) -> None:
         self.batch, self._model = batch, model = tower.batches.batch, tower.model
+        self.collate, self._pools_statistics = tower.batches.collate, options.pools_statistics
         quiet = replace(options, memory=0, scaler=None, progress=False, check=False)
         self._options = replace(quiet, forward=tower.forward, device=tower.device)
         self._rows = rows.count(batch)
-        tensors = (item for item in _tree.flatten(batch).items if isinstance(item, Tensor))
-        self._elements = max(1, sum(tensor.numel() for tensor in tensors) // self._rows)
+        self._elements = max(1, _elements(batch, self.collate is not None) // self._rows)
         self._device = resolve_device(model, tower.device) or torch.device("cpu")
         self._key = index, torch.is_grad_enabled(), self._device, autocast_dtype(self._device.type)
         self._shrinks = 0
@@ -122,7 +122,11 @@ class _Sizer:
 
     @property
     def size(self) -> int:
-        return max(1, min(self._rows, self.fit.elements // self._elements))
+        size = max(1, min(self._rows, self.fit.elements // self._elements))
+        # On its own, a last micro-batch of one row has no statistics for BatchNorm.
+        while not self._pools_statistics and size > 2 and self._rows % size == 1:
+            size -= 1
+        return size
 
     def give_way(self, failure: _Failure) -> bool:
         """Free memory for whatever ran out. Returns whether there was any to free."""
@@ -178,9 +182,23 @@ class _Sizer:
 
     def _rehearse(self, size: int) -> int:
         """Take a step on two micro-batches and undo it. Returns the bytes of one's graph."""
-        arguments = Arguments(self._model, split(self.batch, size)[:2], _any_loss, self._options)
+        # They overlap if need be, because BatchNorm may refuse a short one.
+        starts = dict.fromkeys([0, min(size, self._rows - size)])
+        order = [row for start in starts for row in range(start, start + size)]
+        is_start = order == list(range(len(order)))
+        pieces = rows.cut(self.batch, self._rows, [size] * len(starts), None if is_start else order)
+        if self.collate is not None:
+            pieces = [self.collate(list(samples)) for samples in pieces]
+        stream = MicroBatches(pieces, is_in_order=True)
+        arguments = Arguments(self._model, stream, _any_loss, self._options)
         take_step(parts := Assembly(arguments, is_rehearsal=True))
         return parts.kept.largest
+
+
+def _elements(batch: Any, counts_numbers: bool) -> int:
+    """The size of the input. Before collation, token ids may still be lists of numbers."""
+    items = _tree.flatten(batch).items
+    return sum(item.numel() if isinstance(item, Tensor) else counts_numbers for item in items)
 
 
 def _attempt(run: Callable[..., T], *args: Any, **kwargs: Any) -> T | _Failure:

@@ -20,6 +20,10 @@ LOSS_RECIPE = (
 )
 
 
+class Parts(list[Any]):
+    """A list that `split` has read as the parts of a batch. It is passed as a plain list is."""
+
+
 def call_model(model: nn.Module, batch: Any) -> Any:
     return _call(model, batch, "The model cannot take this micro-batch", MODEL_RECIPE)
 
@@ -44,7 +48,7 @@ def call_loss(loss_fn: Callable[..., Any], outputs: Any) -> Tensor:
 def _call(function: Callable[..., Any], value: Any, problem: str, recipe: str) -> Any:
     args: Any = ()
     kwargs: Any = {}
-    if type(value) in (tuple, list):
+    if type(value) in (tuple, list, Parts):
         args = value
     elif isinstance(value, Mapping):
         kwargs = value

@@ -148,6 +148,8 @@ class Tower:
         is_unknown = self.is_training and batch not in self._read_only
         if is_unknown and not any(version(x) for x in inputs if isinstance(x, Tensor)):
             self._read_only.add(batch)
+        elif is_unknown:
+            batch.note_write(inputs)
         inputs.clear()  # The graph alone decides how long they stay on the device.
         return _tree.flatten(output)
 

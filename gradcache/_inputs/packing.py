@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor
 from gradcache import _tree
 from gradcache._errors import UsageError
 from gradcache._inputs import rows
+from gradcache._inputs.adapters import flat_text, positions
 from gradcache._torch.tensors import as_plain_tensors
 
 MASK = "attention_mask"
 _TOKEN_KEYS = {MASK, "input_ids", "token_type_ids", "position_ids", "inputs_embeds"}
+_CHANCE = 1e-3  # Below this, equal values under the padding are no coincidence.
 _COPIES = {"to", "cpu", "cuda", "pin_memory", "clone", "contiguous", "detach"}
 _COPIES |= {"long", "int", "bool"}
 
@@ -29,9 +31,10 @@ class Origin:
     width: int = 0  # Before trimming.
     trimmed_width: int = 0
     padding: Any = 0  # What was trimmed off.
+    dim: int = 1  # The dimension that was trimmed.
 
     def __reduce__(self) -> Any:  # A copy need not bring the whole batch along.
-        return Origin, (None, self.key, self.rows, self.width, self.trimmed_width, self.padding)
+        return Origin, (None, *(getattr(self, field.name) for field in fields(self)[1:]))
 
 
 class Packed(Tensor):
@@ -63,24 +66,32 @@ def origin_of(leaf: Any) -> Origin | None:
     return getattr(leaf, "origin", None) if type(leaf) is Packed else None
 
 
+def has_padded_text(batch: Any) -> bool:
+    return next(_encodings(batch), None) is not None
+
+
 def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
     total = rows.count(batch)
     encodings = list(_encodings(batch))
     if not encodings:
         raise UsageError(
             f"split(tokens=...) takes lengths from a [rows, length] tensor under the key '{MASK}', "
-            "and found none. Tokenize with `padding=True, return_tensors='pt'`, or split by rows."
+            "or from the `cu_seq_lens_q` or `position_ids` of text without padding, and found "
+            "neither. Tokenize with `padding=True, return_tensors='pt'`, or pass tokenized "
+            "samples and `collate=`."
         )
-    lengths = torch.stack([_lengths(encoding[MASK]).cpu() for encoding in encodings], dim=1)
+    paddings, is_trimmed = zip(*map(_paddings, encodings), strict=True)
+    masks = (encoding[MASK] for encoding in encodings)
+    own = [_lengths(m if t else torch.ones_like(m)) for m, t in zip(masks, is_trimmed, strict=True)]
+    lengths = torch.stack([each.cpu() for each in own], dim=1)
     order = lengths.sum(1).argsort(descending=True, stable=True)
     sizes = list(_sizes(lengths[order].tolist(), tokens, most_rows or total))
-    paddings = [_paddings(encoding) for encoding in encodings]
     pieces = rows.cut(batch, total, sizes, order.tolist())
     key = time.perf_counter_ns()
     for index, (piece, members) in enumerate(zip(pieces, order.split(sizes), strict=True)):
         widths = lengths[members].amax(0).tolist()
         origin = Origin(batch, key, members.tolist())
-        pieces[index] = _trim(piece, origin, iter(zip(widths, paddings, strict=True)))
+        pieces[index] = _trim(piece, origin, iter(zip(widths, paddings, strict=True)), {})
     return pieces
 
 
@@ -89,6 +100,7 @@ def _is_encoding(value: Any) -> bool:
         isinstance(value, Mapping)
         and isinstance(value.get(MASK), Tensor)
         and value[MASK].dim() == 2
+        and flat_text.read(value, "batch") is None
     )
 
 
@@ -102,19 +114,38 @@ def _encodings(value: Any) -> Iterator[Mapping[str, Any]]:
 
 def _lengths(mask: Tensor) -> Tensor:
     """Up to the last real token. Padding on the left stays: without it, positions would shift."""
-    positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
-    return ((mask != 0) * positions).amax(1).clamp(min=1)
+    places = torch.arange(1, mask.shape[1] + 1, device=mask.device)
+    return ((mask != 0) * places).amax(1).clamp(min=1)
 
 
-def _paddings(encoding: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries to trim, with their padding. A feature may be as wide as the mask by chance."""
-    is_padding, found = encoding[MASK] == 0, {}
+def _paddings(encoding: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The token-level entries with their padding, and whether it is safe to trim them.
+
+    A feature may be as wide as the mask by chance. Trimming it would be wrong, and so would be
+    trimming all but one of the token-level entries. So if one could be either, none is trimmed.
+    """
+    is_padding, found, is_safe = encoding[MASK] == 0, {}, True
     for key, value in encoding.items():
-        if isinstance(value, Tensor) and value.shape[:2] == is_padding.shape:
-            padding = value.detach()[is_padding.to(value.device)].flatten()
-            if key in _TOKEN_KEYS or (padding == padding[:1]).all():
-                found[key] = padding[0].item() if len(padding) else 0
-    return found
+        if not isinstance(value, Tensor) or value.is_sparse:
+            continue
+        value = value.detach().movedim(0, 2) if _token_dim(encoding, key) == 2 else value.detach()
+        if value.shape[:2] != is_padding.shape:
+            continue
+        padding = value[is_padding.to(value.device)].flatten()
+        if key in _TOKEN_KEYS or not len(padding):
+            found[key] = padding[0].item() if len(padding) else 0
+        elif (padding == padding[0]).all():
+            found[key] = padding[0].item()
+            share = (int((value == padding[0]).sum()) - len(padding) + 1) / (
+                value.numel() - len(padding) + 1
+            )
+            is_marked = found[key] == -100 or str(key).endswith(("_mask", "_ids"))
+            is_safe &= is_marked or share ** len(padding) < _CHANCE
+    return found, is_safe
+
+
+def _token_dim(encoding: Mapping[str, Any], key: str) -> int:
+    return 2 if key == positions.KEY and positions.has_axes(encoding) else 1
 
 
 def _sizes(lengths: list[list[int]], tokens: int, most_rows: int) -> Iterator[int]:
@@ -132,18 +163,27 @@ def _sizes(lengths: list[list[int]], tokens: int, most_rows: int) -> Iterator[in
     yield size
 
 
-def _trim(value: Any, origin: Origin, trims: Iterator[tuple[int, dict[str, Any]]]) -> Any:
+def _trim(
+    value: Any, origin: Origin, trims: Iterator[tuple[int, dict[str, Any]]], done: dict[Any, Packed]
+) -> Any:
+    """`done` has the tensors trimmed so far, so that one that appears twice stays one tensor."""
     contents = _tree.contents_of(value)
     if contents is None:
         return value
     keys, children = contents
     if not _is_encoding(value):
-        return _tree.build(type(value), keys, [_trim(child, origin, trims) for child in children])
+        return _tree.build(type(value), keys, [_trim(x, origin, trims, done) for x in children])
     width, paddings = next(trims)
     trimmed = dict(value)
     for key, padding in paddings.items():
-        own = replace(origin, width=value[key].shape[1], trimmed_width=width, padding=padding)
-        trimmed[key] = Packed.of(value[key][:, :width].contiguous(), own)
+        if key not in value:  # A micro-batch without images has no entries for them.
+            continue
+        tensor, dim = value[key], _token_dim(value, key)
+        if (id(tensor), width) not in done:
+            sizes = {"width": tensor.shape[dim], "trimmed_width": width}
+            own = replace(origin, **sizes, padding=padding, dim=dim)
+            done[id(tensor), width] = Packed.of(tensor.narrow(dim, 0, width).contiguous(), own)
+        trimmed[key] = done[id(tensor), width]
     return _tree.build(type(value), keys, list(trimmed.values()))
 
 
@@ -151,10 +191,11 @@ def untrimmed(items: list[Any], origins: Mapping[int, Origin]) -> list[Any]:
     """A packed micro-batch's items, with their padding put back."""
     items = list(items)
     for position, origin in origins.items():
-        trimmed = items[position].detach()
-        shape = len(trimmed), origin.width, *trimmed.shape[2:]
-        items[position] = trimmed.new_full(shape, origin.padding)
-        items[position][:, : trimmed.shape[1]] = trimmed
+        if origin.width > origin.trimmed_width:
+            trimmed, dim = items[position].detach(), origin.dim
+            shape = *trimmed.shape[:dim], origin.width, *trimmed.shape[dim + 1 :]
+            items[position] = trimmed.new_full(shape, origin.padding)
+            items[position].narrow(dim, 0, trimmed.shape[dim]).copy_(trimmed)
     return items
 
 

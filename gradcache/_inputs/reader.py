@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._errors import UsageError
+from gradcache._inputs.aliases import refuse_write_to_shared_memory
 from gradcache._inputs.packing import Origin, Packed, origin_of
 from gradcache._inputs.refills import without_refills
 from gradcache._memory.stash import Stash, Stored
@@ -59,6 +60,11 @@ class MicroBatch:
         # The next `load` takes the originals, rather than fetch what was just put away.
         self._arrived, self._items = self._items, [stored.get(id(x), x) for x in self._items]
 
+    def note_write(self, inputs: list[Any]) -> None:
+        """The model has written to some of these copies of its items."""
+        if len(self.shapes) > 1:
+            refuse_write_to_shared_memory(self._items, inputs, self.structure)
+
     def drop_originals(self) -> None:
         self._arrived = None
 
@@ -107,10 +113,12 @@ class Reader:
 
     def _record(self, given: Any) -> MicroBatch:
         flat, origins = _tree.flatten(given), {}
+        plain: dict[int, tuple[Tensor, Tensor]] = {}  # A tensor that appears twice stays one.
         for position, item in enumerate(flat.items):
             if type(item) is Packed and (origin := origin_of(item)):
                 origins[position] = origin
-                flat.items[position] = item = item.as_subclass(Tensor)
+                _, item = plain.setdefault(id(item), (item, item.as_subclass(Tensor)))
+                flat.items[position] = item
             if isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled():
                 flat.items[position] = self.proxies.setdefault(item, item.detach().requires_grad_())
         if self.batches and bool(origins) != bool(self.batches[0].origins):

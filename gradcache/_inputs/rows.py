@@ -1,7 +1,6 @@
 """Which parts of a nested batch hold one entry for each sample, and how to cut and join them."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,28 +8,32 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._errors import UsageError
+from gradcache._inputs import adapters, arrays, lists, uncut
+from gradcache._inputs.adapters import graphs
+from gradcache._inputs.adapters.flat_text import FlatText
+from gradcache._inputs.adapters.reading import COLLATE, Reading
+from gradcache._inputs.lists import Samples
 
-
-class Samples(list[Any]):
-    """A micro-batch that is a list of samples. Not being a plain list, it is one argument."""
+_ROOT = "batch"
 
 
 def count(batch: Any) -> int:
     """The number of samples, on which all parts that are not constants must agree."""
     if isinstance(batch, torch.utils.data.DataLoader):
-        sizes = {}
-    elif _is_sample_list(batch):
-        sizes = {"batch": len(batch)}
+        sizes = []
+    elif _is_batch_of_samples(batch):
+        sizes = [len(batch)]
     else:
-        sizes = dict(_sizes(batch, "batch", guess=False))
-        if set(sizes.values()) <= {1}:
-            sizes = dict(_sizes(batch, "batch", guess=True))
+        sizes = list(_sizes(batch, _ROOT, guess=False))
+        if set(sizes) <= {1} and not _holds_samples(batch):
+            sizes = list(_sizes(batch, _ROOT, guess=True))
     if not sizes:
         raise UsageError(
             f"split() found no tensor, array or per-sample list in this {type(batch).__name__}. "
-            "Pass one large batch; for a DataLoader use gradcache.group(loader, count)."
+            "For a DataLoader use gradcache.group(loader, count). Otherwise pass one large batch "
+            f"of tensors, or {COLLATE}"
         )
-    rows = next((size for size in sizes.values() if size != 1), 1)
+    rows = next((size for size in sizes if size != 1), 1)
     if rows == 0:
         raise UsageError("split() got a batch with no rows. Skip empty batches.")
     return rows
@@ -38,169 +41,204 @@ def count(batch: Any) -> int:
 
 def cut(batch: Any, rows: int, sizes: Sequence[int], order: list[int] | None = None) -> list[Any]:
     """Consecutive pieces of the given sizes, of the rows in the given order."""
-    if _is_sample_list(batch):
-        samples = batch if order is None else [batch[row] for row in order]
-        return [Samples(piece) for piece in _slices(samples, sizes)]
-    return _cut(batch, "batch", rows, sizes, order)
-
-
-def _cut(
-    value: Any, path: str, rows: int, sizes: Sequence[int], order: list[int] | None
-) -> list[Any]:
-    size = _length(value, path, rows)
-    if size == rows:
-        if order is not None:
-            kind: Any = tuple if isinstance(value, tuple) else list
-            value = value[order] if _is_array(value) else kind(value[row] for row in order)
-        return _slices(value, sizes)
-    if size not in (None, 1):
-        raise UsageError(
-            f"Leading sizes disagree: {path} has {size} entries, but the batch has {rows} rows. "
-            "Give it one entry for each sample. If it is a constant, give it a leading size of 1 "
-            "or pass it to the model in `forward=`."
-        )
-    contents = _tree.contents_of(value)
-    if size == 1 or contents is None or not contents[0]:
-        return [value] * len(sizes)
-    keys, children = contents
-    columns = [
-        _cut(child, _tree.child_path(path, type(value), key), rows, sizes, order)
-        for key, child in zip(keys, children, strict=True)
-    ]
-    return [_tree.build(type(value), keys, list(piece)) for piece in zip(*columns, strict=True)]
-
-
-def _slices(value: Any, sizes: Sequence[int]) -> list[Any]:
-    if isinstance(value, Tensor):
-        if value.is_sparse:
-            spans = zip(accumulate(sizes, initial=0), sizes, strict=False)
-            return [value.narrow_copy(0, start, size) for start, size in spans]
-        return list(value.split(list(sizes)))  # One autograd node, not one for each piece.
-    return [value[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
-
-
-def _length(value: Any, path: str, rows: int) -> int | None:
-    """The entries of a per-sample part; None for a constant or a container of further parts."""
-    if _is_array(value):
-        return value.shape[0]
-    if isinstance(value, range):
-        return len(value)
-    if path == "batch" or not _is_sequence(value):
-        return None
-    inner = _array_sizes(value)
-    if inner:  # A few views of the whole batch, or one tensor for each sample.
-        whole = inner == {rows} or (isinstance(value, tuple) and inner == {rows, 1})
-        return rows if len(value) == rows and not whole else None
-    if _is_column(value):
-        return len(value)
-    columns = any(_is_sequence(item) and len(item) == rows for item in value)
-    return rows if len(value) == rows and not columns else None
-
-
-def _sizes(value: Any, path: str, guess: bool) -> Iterator[tuple[str, int]]:
-    """Evidence for the number of rows. Lists of tensors can be read two ways, so need `guess`."""
-    if isinstance(value, Tensor) and (
-        value.is_nested or not (value.is_sparse or value.layout == torch.strided)
-    ):
-        raise UsageError(
-            f"{path} is nested or compressed, so its rows cannot be cut. Pad it, convert it with "
-            "`.to_sparse_coo()`, or make the micro-batches yourself."
-        )
-    if _is_array(value):
-        yield path, value.shape[0]
-        return
-    _refuse_ambiguous(value, path, guess or path == "batch")
-    if path != "batch" and _is_sequence(value):
-        inner = _array_sizes(value)
-        if not inner and _is_column(value):
-            yield path, len(value)
-            return
-        if inner and isinstance(value, list):
-            if guess:
-                yield path, max(inner) if len(inner) == 1 else len(value)
-            return
-    for key, child in zip(*(_tree.contents_of(value) or ((), ())), strict=True):
-        yield from _sizes(child, _tree.child_path(path, type(value), key), guess)
-
-
-def _refuse_ambiguous(value: Any, path: str, decides: bool) -> None:
-    """Many items of one form are more likely samples, such as images or records, than views."""
-    if not (decides and isinstance(value, list) and len(value) > 3):
-        return
-    first, sizes = value[0], _array_sizes(value)
-    if len({repr(_tree.flatten(item)[1]) for item in value}) > 1 or len(sizes) != 1:
-        return
-    shapes = {tuple(getattr(leaf, "shape", ())) for leaf in _tree.flatten(value)[0]}
-    ranks, is_long = set(map(len, shapes)), len(value) > max(sizes)
-    if _is_array(first):  # Two shapes are those of large and small crops, or queries and passages.
-        is_ambiguous = is_long and len(ranks) == 1 and len(shapes) != 2
-    else:  # Collated records have matrices, and no bare numbers.
-        is_ambiguous = is_long or 0 in ranks or ranks == {1}
-    if not is_ambiguous:
-        return
-    kind = f"of shape {tuple(first.shape)}" if _is_array(first) else f"as {type(first).__name__}s"
-    raise UsageError(
-        f"{path} could be {len(value)} samples {kind}, or {len(value)} views of a batch. Stack "
-        "samples with `torch.stack` or a collate function, and pass views as a tuple."
-    )
-
-
-def _is_sample_list(batch: Any) -> bool:
-    """Whether the whole batch is a list of samples, such as sentences."""
-    if not isinstance(batch, list) or _array_sizes(batch):
-        return False
-    if len(batch) > 1 and all(_is_sequence(row) and len(row) == len(batch[0]) for row in batch):
-        raise UsageError(
-            f"This list could be {len(batch)} samples, or {len(batch)} columns of "
-            f"{len(batch[0])} samples. Pass samples as `(batch,)` and columns as `tuple(batch)`."
-        )
-    return True
-
-
-def _is_column(value: Sequence[Any]) -> bool:
-    """Lists are per-sample, and so are the tuples of strings that a DataLoader collates."""
-    return isinstance(value, list) or all(isinstance(item, str) for item in value)
-
-
-def _is_array(value: Any) -> bool:
-    return bool(getattr(value, "shape", ())) and hasattr(value, "__getitem__")
-
-
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) and len(value) > 0 and not hasattr(value, "_fields")
-
-
-def _array_sizes(value: Any) -> set[int]:
-    return {leaf.shape[0] for leaf in _tree.flatten(value)[0] if _is_array(leaf)}
+    cutter = _Cutter(rows, list(sizes), order)
+    pieces = cutter.cut(Samples(batch) if _is_batch_of_samples(batch) else batch, _ROOT)
+    if rows > 1:
+        uncut.refuse_flat_tensors(cutter.whole_arrays, cutter.cut_arrays, cutter.totals)
+    return pieces
 
 
 def join(batches: Sequence[Any]) -> Any:
     """The inverse of `cut`, or None if these micro-batches do not make one batch."""
     try:
         sizes = [count(batch) for batch in batches]
-        return _join(batches, "batch", sizes)
-    except (ValueError, RuntimeError, TypeError, IndexError, AttributeError):
+        if any(map(_is_batch_of_samples, batches)):
+            is_whole = sizes == [len(batch) for batch in batches]
+            return Samples(sample for batch in batches for sample in batch) if is_whole else None
+        joined = _join(batches, _ROOT, sizes, {})
+        return joined if count(joined) == sum(sizes) or len(set(map(id, batches))) == 1 else None
+    except (ValueError, RuntimeError, TypeError, LookupError, AttributeError):
         return None
 
 
-def _join(pieces: Sequence[Any], path: str, sizes: Sequence[int]) -> Any:
+def _is_batch_of_samples(batch: Any) -> bool:
+    """A list such as `[graphs, labels]` has parts, even if none of them is a tensor."""
+    has_graphs = type(batch) is list and any(map(graphs.is_batch, batch))
+    return not has_graphs and lists.is_batch_of_samples(batch)
+
+
+def _holds_samples(value: Any) -> bool:
+    children = (_tree.contents_of(value) or ((), ()))[1]
+    return isinstance(value, lists.OF_SAMPLES) or any(map(_holds_samples, children))
+
+
+def _length(value: Any, path: str, rows: int) -> int | None:
+    """The entries of a per-sample part; None for a constant or a container of further parts."""
+    if arrays.is_array(value):
+        return value.shape[0]
+    if isinstance(value, (range, *lists.OF_SAMPLES)):
+        return len(value)
+    if path == _ROOT or not lists.is_sequence(value) or _has_graph_batches(value):
+        return None
+    return lists.entries(value, rows)
+
+
+def _has_graph_batches(value: Any) -> bool:
+    return any(map(graphs.is_batch, value))
+
+
+def _sizes(value: Any, path: str, guess: bool) -> Iterator[int]:
+    """Evidence for the number of rows. Lists of tensors can be read two ways, so need `guess`."""
+    if isinstance(value, Tensor) and (
+        value.is_nested or not (value.is_sparse or value.layout == torch.strided)
+    ):
+        raise UsageError(
+            f"{path} is nested or compressed, so its rows cannot be cut. Pad it, convert it with "
+            f"`.to_sparse_coo()`, or {COLLATE}"
+        )
+    if arrays.is_array(value) or isinstance(value, lists.OF_SAMPLES):
+        yield value.shape[0] if arrays.is_array(value) else len(value)
+        return
+    readings = adapters.read(value, path)
+    yield from (reading.rows for reading in readings)
+    if lists.is_sequence(value) and not isinstance(value, lists.OF_PARTS):
+        if path == _ROOT or _has_graph_batches(value):
+            lists.refuse_ambiguous(value, path)
+        elif not (inner := arrays.leading_sizes(value)):
+            if lists.is_column(value):
+                yield len(value)
+                return
+        elif isinstance(value, list) or lists.is_ragged(value):
+            if guess and (len(inner) > 1 or lists.is_ragged(value)):
+                yield len(value)
+            elif guess:
+                lists.refuse_ambiguous(value, path)
+                yield from _sizes(tuple(value), _ROOT, guess)
+            return
+    for key, child in zip(*(_tree.contents_of(value) or ((), ())), strict=True):
+        if not any(key in reading.keys for reading in readings):
+            yield from _sizes(child, _tree.child_path(path, type(value), key), guess)
+
+
+class _Cutter:
+    """Cuts each part of one batch in the same way, and notes what it did with the arrays."""
+
+    def __init__(self, rows: int, sizes: list[int], order: list[int] | None) -> None:
+        self._rows, self._sizes, self._order = rows, sizes, order
+        # What appears twice stays one object. Each is kept here, so that its id stays its own.
+        self._pieces: dict[int, tuple[Any, list[Any]]] = {}
+        self.whole_arrays: dict[str, Any] = {}
+        self.cut_arrays: dict[str, Any] = {}
+        self.totals: set[int] = set()  # The lengths of flat text.
+
+    def cut(self, value: Any, path: str) -> list[Any]:
+        if id(value) not in self._pieces:
+            self._pieces[id(value)] = value, self._cut(value, path)
+        return self._pieces[id(value)][1]
+
+    def _members(self) -> list[Sequence[int]]:
+        order = range(self._rows) if self._order is None else self._order
+        return [order[span.start : span.stop] for span in arrays.spans(self._sizes)]
+
+    def _cut(self, value: Any, path: str) -> list[Any]:
+        size, whole = _length(value, path, self._rows), [value] * len(self._sizes)
+        if size is not None:
+            is_cut = self._has_all_rows(size, path)
+            if arrays.is_array(value):
+                (self.cut_arrays if is_cut else self.whole_arrays)[path] = value
+                return arrays.cut(value, self._sizes, self._order) if is_cut else whole
+            return self._cut_sequence(value) if is_cut else whole
+        found = adapters.read(value, path)
+        readings = [reading for reading in found if self._has_all_rows(reading.rows, path)]
+        if graphs.is_batch(value):
+            return list(map(readings[0].take, self._members())) if readings else whole
+        contents = _tree.contents_of(value)
+        if contents is None:
+            uncut.refuse_object_with_samples(value, path, self._rows)
+        if contents is None or not contents[0]:
+            return whole
+        constant = {key for reading in found if reading not in readings for key in reading.keys}
+        pieces = self._cut_container(value, path, readings, constant)
+        if lists.is_sequence(value):
+            return lists.marked_as_parts(pieces, self._sizes, path == _ROOT)
+        return pieces
+
+    def _has_all_rows(self, size: int, path: str) -> bool:
+        """True for a per-sample part, and False for a constant."""
+        if size not in (self._rows, 1):
+            raise UsageError(
+                f"Leading sizes disagree: {path} has {size} entries, but the batch has "
+                f"{self._rows} rows. If samples have different numbers of entries, {COLLATE} If "
+                "it is the same for all samples, pass it to the model in `forward=`."
+            )
+        return size == self._rows
+
+    def _cut_sequence(self, value: Any) -> list[Any]:
+        if isinstance(value, range) and self._order is None:
+            return [value[span.start : span.stop] for span in arrays.spans(self._sizes)]
+        kind = list if isinstance(value, range) else lists.kind_of_samples(value)
+        return [kind(value[row] for row in members) for members in self._members()]
+
+    def _cut_container(
+        self, value: Any, path: str, readings: list[Reading], constant: set[Any]
+    ) -> list[Any]:
+        keys, children = _tree.contents_of(value) or ((), ())
+        adapted = {key for reading in readings for key in reading.keys}
+        columns = {
+            key: [child] * len(self._sizes)
+            if key in constant
+            else self.cut(child, _tree.child_path(path, type(value), key))
+            for key, child in zip(keys, children, strict=True)
+            if key not in adapted
+        }
+        totals = {sum(reading.lengths) for reading in readings if reading.lengths}
+        self.totals |= totals
+        kind, pieces = FlatText if totals and type(value) is dict else type(value), []
+        for index, members in enumerate(self._members()):
+            piece = {key: column[index] for key, column in columns.items()}
+            for reading in readings:
+                piece |= reading.take(members)
+            own = [key for key in keys if key in piece] if readings else keys
+            pieces.append(_tree.build(kind, own, [piece[key] for key in own]))
+        return pieces
+
+
+def _join(pieces: Sequence[Any], path: str, sizes: list[int], done: dict[Any, Any]) -> Any:
+    """`done` has what was joined so far, so that what appears twice stays one object."""
+    key = tuple(map(id, pieces))
+    if key not in done:
+        done[key] = pieces, _join_anew(pieces, path, sizes, done)
+    return done[key][1]
+
+
+def _join_anew(pieces: Sequence[Any], path: str, sizes: list[int], done: dict[Any, Any]) -> Any:
     first = pieces[0]
+    is_one_object = len(pieces) > 1 and all(piece is first for piece in pieces)
+    if graphs.is_batch(first):
+        return first if is_one_object and first.num_graphs == 1 else graphs.join(pieces)
     lengths = [_length(piece, path, size) for piece, size in zip(pieces, sizes, strict=True)]
     is_constant = all(piece is first for piece in pieces) and set(lengths) <= {1, None}
-    if isinstance(first, Samples) or (lengths == list(sizes) and not is_constant):
-        if isinstance(first, Tensor):
-            return torch.cat(list(pieces))
-        if _is_array(first):
-            return first.__array_namespace__().concat(pieces)
-        return type(first)(item for piece in pieces for item in piece)
+    if lengths == sizes and (not is_constant or isinstance(first, lists.OF_SAMPLES)):
+        if arrays.is_array(first):
+            return arrays.concatenate(pieces)
+        kind = list if isinstance(first, range) else lists.kind_of_samples(first)
+        return kind(item for piece in pieces for item in piece)
     contents = [_tree.contents_of(piece) for piece in pieces]
     if contents[0] is None:
         if is_constant or all(bool(same) for piece in pieces for same in _flat(piece == first)):
             return first
         raise ValueError("A constant differs between the micro-batches.")
-    keys = contents[0][0]
-    columns = zip(*(content[1] if content else () for content in contents), strict=True)
-    return _tree.build(type(first), keys, [_join(column, "part", sizes) for column in columns])
+    joined = adapters.join(pieces) if isinstance(first, Mapping) else {}
+    tables = [dict(zip(*(content or ((), ())), strict=True)) for content in contents]
+    keys = list(dict.fromkeys(key for table in tables for key in table))
+    values = [
+        joined[key] if key in joined else _join([t[key] for t in tables], "part", sizes, done)
+        for key in keys
+    ]
+    whole = _tree.build(type(first), keys, values)
+    if lists.is_sequence(whole):
+        return lists.marked_as_parts([whole], [sum(sizes)], path == _ROOT)[0]
+    return whole
 
 
 def _flat(value: Any) -> Any:

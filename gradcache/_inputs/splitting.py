@@ -1,64 +1,154 @@
 """Ways to make micro-batches: cut a large batch, or collect a loader's small ones."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from numbers import Integral, Number
 from typing import Any, Generic, Literal, TypeVar, overload
 
-from gradcache._errors import UsageError
-from gradcache._inputs import packing, rows
+from gradcache._errors import UsageError, warn
+from gradcache._inputs import arrays, budgets, lists, packing, rows
 
 T = TypeVar("T")
+Collate = Callable[[list[Any]], Any]
 
 
 @overload
-def split(batch: Any, size: int | None = None, *, tokens: int | None = None) -> list[Any]: ...
+def split(
+    batch: Any,
+    size: int | None = None,
+    *,
+    tokens: int | None = None,
+    collate: Collate | None = None,
+) -> list[Any]: ...
 @overload
-def split(batch: Any, size: Literal["auto"]) -> Iterable[Any]: ...
-def split(batch: Any, size: Any = None, *, tokens: int | None = None) -> Iterable[Any]:
+def split(
+    batch: Any, size: Literal["auto"], *, collate: Collate | None = None
+) -> Iterable[Any]: ...
+def split(
+    batch: Any, size: Any = None, *, tokens: int | None = None, collate: Collate | None = None
+) -> Iterable[Any]:
     """Cut one large batch into micro-batches.
 
     The batch may nest tuples, lists, mappings and dataclasses. Tensors, arrays and per-sample
-    lists are cut, tensors as views. Strings, numbers, `None`, 0-d tensors and tensors with a
-    leading size of 1 are constants, which every micro-batch gets whole.
+    lists are cut, tensors as views. So are batches of graphs, text without padding and images as
+    flat patches. Strings, numbers, `None`, 0-d tensors and tensors with a leading size of 1 are
+    constants, which every micro-batch gets whole.
 
     Args:
         size: The rows in a micro-batch; the last may have fewer. With "auto", `step` finds the
             most that fit on the device.
         tokens: Sort the rows by the length of their `attention_mask`, pack them into micro-batches
             of at most this many padded tokens (and `size` rows), and trim the padding on the right.
-            `step` gives the loss the original order.
+            `step` gives the loss the original order. Text without padding, and samples for
+            `collate`, are packed in the order that they have.
+        collate: With this, `batch` is a list of samples, and each micro-batch is `collate` of a
+            list of some of them. It serves any layout that cannot be cut.
 
     >>> import torch
     >>> split({"x": torch.arange(3), "name": ["a", "b", "c"], "mode": "train"}, 2)[1]
     {'x': tensor([2]), 'name': ['c'], 'mode': 'train'}
+    >>> split([1, 2, 3], 2, collate=torch.tensor)
+    [tensor([1, 2]), tensor([3])]
     """
-    if isinstance(size, str) and size == "auto" and tokens is None:
-        rows.count(batch)
-        return AutoSplit(batch)
+    _check_sizes(size, tokens)
+    if collate is not None:
+        batch = _samples(batch, collate)
+    elif type(batch) is list and lists.is_ragged(batch):
+        batch = lists.Samples(batch)
+    total = rows.count(batch)
+    doubt = None if collate else _doubt(batch, total)
+    if isinstance(size, str):
+        return AutoSplit(batch, collate)
+    if tokens is None:
+        sizes = [min(size, total - start) for start in range(0, total, size)]
+    elif collate is not None:
+        sizes = list(budgets.sizes_in_order(budgets.sample_lengths(batch), tokens, size, True))
+    elif not packing.has_padded_text(batch) and (flat := list(budgets.flat_lengths(batch))):
+        sizes = list(budgets.sizes_in_order(_for_each_row(flat, total), tokens, size, False))
+    else:
+        return MicroBatches(packing.pack(batch, tokens, size), doubt=doubt)
+    if collate is None:
+        return MicroBatches(rows.cut(batch, total, sizes), doubt=doubt, is_in_order=True)
+    samples = [batch[span.start : span.stop] for span in arrays.spans(sizes)]
+    pieces = [collate(list(members)) for members in samples]
+    return MicroBatches(pieces, samples, collate, is_in_order=True)
+
+
+def _check_sizes(size: Any, tokens: Any) -> None:
     if size is None and tokens is None:
         raise UsageError(
             'Say how to split: `split(batch, 2)`, `split(batch, "auto")` or `tokens=`.'
         )
-    if size is not None:
-        _require_positive("size", size)
-    if tokens is not None:
-        _require_positive("tokens", tokens)
-        return MicroBatches(packing.pack(batch, tokens, size))
-    total = rows.count(batch)
-    sizes = [min(size, total - start) for start in range(0, total, size)]
-    return MicroBatches(rows.cut(batch, total, sizes))
+    if not isinstance(size, str):
+        for name, value in {"size": size, "tokens": tokens}.items():
+            if value is not None:
+                _require_positive(name, value)
+    elif size != "auto":
+        raise UsageError(f'`size` must be a whole number of at least 1 or "auto", but is {size!r}.')
+    elif tokens is not None:
+        raise UsageError(
+            '"auto" finds a number of rows, so it cannot be combined with `tokens=`. Pass '
+            f'`split(batch, "auto")` or `split(batch, tokens={tokens!r})`.'
+        )
+
+
+def _samples(batch: Any, collate: Any) -> lists.Samples:
+    if not callable(collate):
+        raise UsageError(f"`collate` must be a function of a list of samples, not {collate!r:.60}.")
+    if isinstance(batch, (Mapping, str)) or hasattr(batch, "collate_fn") or not _can_iterate(batch):
+        raise UsageError(
+            f"With `collate=`, split() takes a list of samples, but got a {type(batch).__name__}. "
+            "Pass the samples as they are before collation, or leave `collate=` out."
+        )
+    if isinstance(batch, Sized) and not isinstance(batch, Iterable):  # A data set has no end.
+        return lists.Samples(batch[row] for row in range(len(batch)))  # type: ignore[index]
+    return lists.Samples(batch)
+
+
+def _can_iterate(value: Any) -> bool:
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+def _for_each_row(texts: list[Any], total: int) -> list[list[int]]:
+    """A text with a single sequence is a constant, which takes no part of the budget."""
+    return [[text[row] for text in texts if len(text) == total] for row in range(total)]
+
+
+def _doubt(batch: Any, total: int) -> str | None:
+    is_likely, message = lists.doubt(batch, total) or (False, None)
+    if message and is_likely:
+        warn(message)
+    return message
 
 
 class MicroBatches(list[Any]):
-    """One batch's micro-batches. By its type, two of them do not pass for two streams."""
+    """One batch's micro-batches. By its type, two of them do not pass for two streams.
+
+    Attributes:
+        samples: For each micro-batch, the samples that `collate` made it from. None without that.
+        doubt: A message about a list that was cut as views and could be samples, if there is one.
+        is_in_order: Whether the rows are known to be in the batch's own order.
+    """
+
+    def __init__(
+        self,
+        pieces: Iterable[Any] = (),
+        samples: list[list[Any]] | None = None,
+        collate: Collate | None = None,
+        *,
+        doubt: str | None = None,
+        is_in_order: bool = False,
+    ) -> None:
+        super().__init__(pieces)
+        self.samples, self.collate = samples, collate
+        self.doubt, self.is_in_order = doubt, is_in_order
 
 
 class AutoSplit:
     """A batch that `step` will cut, once it knows the model."""
 
-    def __init__(self, batch: Any) -> None:
-        self.batch = batch
+    def __init__(self, batch: Any, collate: Collate | None = None) -> None:
+        self.batch, self.collate = batch, collate
 
     def __iter__(self) -> Iterator[Any]:
         raise UsageError(
@@ -76,6 +166,11 @@ def group(loader: Iterable[T], count: int, *, drop_last: bool = False) -> Iterab
     >>> list(group(range(5), 2))
     [[0, 1], [2, 3], [4]]
     """
+    if loader is not None and not _can_iterate(loader):
+        raise UsageError(
+            f"group() takes a loader of small batches first, but got {loader!r:.60}. Call it as "
+            "`group(loader, count)`."
+        )
     _require_positive("count", count)
     if isinstance(loader, Mapping) or hasattr(loader, "shape") or loader is None:
         raise UsageError(
@@ -96,7 +191,7 @@ class _Groups(Generic[T]):
     def __iter__(self) -> Iterator[list[T]]:
         batches = iter(self._loader)
         while len(members := list(islice(batches, self._count))) >= self._shortest:
-            yield members
+            yield MicroBatches(members)
 
     def __len__(self) -> int:
         if not isinstance(self._loader, Sized):

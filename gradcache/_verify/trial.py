@@ -200,7 +200,9 @@ def are_equal(left: list[Tensor], right: list[Tensor]) -> bool:
 
 def _read(source: Any) -> Any:
     """The batch fits, so an automatic size would leave nothing to verify."""
-    return split(source.batch, 2) if isinstance(source, AutoSplit) else without_refills(source)
+    if isinstance(source, AutoSplit):
+        return split(source.batch, 2, collate=source.collate)
+    return without_refills(source)
 
 
 def _cut_off(batch: Any) -> Any:
