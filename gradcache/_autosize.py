@@ -16,7 +16,7 @@ from gradcache._arguments import Arguments, Stream
 from gradcache._assembly import Assembly
 from gradcache._encoder import resolve_device
 from gradcache._errors import OutOfMemoryError, is_from_the_loss, is_too_large
-from gradcache._inputs import rows
+from gradcache._inputs import order, rows
 from gradcache._inputs.splitting import AutoSplit, MicroBatches, split
 from gradcache._memory.room import free_bytes, reports_free_bytes
 from gradcache._options import Options
@@ -54,6 +54,7 @@ class _Fit:
 _fits: WeakKeyDictionary[nn.Module, dict[Any, _Fit]] = WeakKeyDictionary()
 
 
+@order.one_step()
 def with_sizes_that_fit(
     run: Callable[[Assembly], Tensor], arguments: Arguments, is_deferred: bool = False
 ) -> Tensor:
@@ -184,9 +185,11 @@ class _Sizer:
         """Take a step on two micro-batches and undo it. Returns the bytes of one's graph."""
         # They overlap if need be, because BatchNorm may refuse a short one.
         starts = dict.fromkeys([0, min(size, self._rows - size)])
-        order = [row for start in starts for row in range(start, start + size)]
-        is_start = order == list(range(len(order)))
-        pieces = rows.cut(self.batch, self._rows, [size] * len(starts), None if is_start else order)
+        chosen = [row for start in starts for row in range(start, start + size)]
+        is_start = chosen == list(range(len(chosen)))
+        pieces = rows.cut(
+            self.batch, self._rows, [size] * len(starts), None if is_start else chosen
+        )
         if self.collate is not None:
             pieces = [self.collate(list(samples)) for samples in pieces]
         stream = MicroBatches(pieces, is_in_order=True)

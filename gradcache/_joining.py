@@ -27,6 +27,9 @@ def find_layouts(tower: Tower, cache: Cache) -> dict[int, Layout]:
     for column in columns:
         if column not in shared and _only_looks_like_rows(column, shared, columns, input_rows):
             shared.add(column)
+    if not (batches[0].origins or tower.reader.is_in_order):
+        for column in (column for column in columns if column not in shared):
+            packing.refuse_lost_order(column.rows, batches)
     untrimmed = _untrimmed_outputs(tower) if _may_be_token_level(columns, batches) else {}
     tower.wait_for_other_ranks()
     layouts = {}

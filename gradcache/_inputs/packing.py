@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from gradcache import _tree
-from gradcache._errors import UsageError
-from gradcache._inputs import rows
+from gradcache._errors import InexactError, UsageError
+from gradcache._inputs import order, rows
 from gradcache._inputs.adapters import flat_text, positions
-from gradcache._torch.tensors import as_plain_tensors
+from gradcache._inputs.order import refuse_lost_order as refuse_lost_order
+from gradcache._torch.tensors import as_plain_tensors, is_plain
 
 MASK = "attention_mask"
 _TOKEN_KEYS = {MASK, "input_ids", "token_type_ids", "position_ids", "inputs_embeds"}
 _CHANCE = 1e-3  # Below this, equal values under the padding are no coincidence.
 _COPIES = {"to", "cpu", "cuda", "pin_memory", "clone", "contiguous", "detach"}
 _COPIES |= {"long", "int", "bool"}
+_METADATA = {"shape", "size", "dim", "ndim", "numel", "nbytes", "stride", "dtype", "device"}
+_METADATA |= {"layout", "requires_grad", "__len__", "__hash__", "__repr__", "_version"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +35,15 @@ class Origin:
     trimmed_width: int = 0
     padding: Any = 0  # What was trimmed off.
     dim: int = 1  # The dimension that was trimmed.
+    note: order.Note | None = None
+    sums: Tensor | None = None  # A checksum of each row, which shows a reordering in place.
 
     def __reduce__(self) -> Any:  # A copy need not bring the whole batch along.
         return Origin, (None, *(getattr(self, field.name) for field in fields(self)[1:]))
 
 
 class Packed(Tensor):
-    """A trimmed tensor that knows its origin, and hands that on to its copies.
+    """A tensor of sorted rows that knows its origin, and hands that on to its copies.
 
     Without it the loss would see sorted rows. So it must survive `.to(device)` and a new container.
     """
@@ -55,8 +60,15 @@ class Packed(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with as_plain_tensors():
             result = func(*args, **(kwargs or {}))
-            origin = origin_of(args[0]) if getattr(func, "__name__", "") in _COPIES else None
-            return result if origin is None else Packed.of(result, origin)
+            name = getattr(func, "__name__", "")
+            name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+            if name in _COPIES and args and (origin := origin_of(args[0])):
+                return Packed.of(result, origin)
+            if name not in _METADATA and not name.startswith("is_"):
+                for origin in _origins((args, kwargs)):
+                    if origin.note is not None:
+                        origin.note.touch()
+            return result
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
@@ -84,15 +96,43 @@ def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
     masks = (encoding[MASK] for encoding in encodings)
     own = [_lengths(m if t else torch.ones_like(m)) for m, t in zip(masks, is_trimmed, strict=True)]
     lengths = torch.stack([each.cpu() for each in own], dim=1)
-    order = lengths.sum(1).argsort(descending=True, stable=True)
-    sizes = list(_sizes(lengths[order].tolist(), tokens, most_rows or total))
-    pieces = rows.cut(batch, total, sizes, order.tolist())
-    key = time.perf_counter_ns()
-    for index, (piece, members) in enumerate(zip(pieces, order.split(sizes), strict=True)):
-        widths = lengths[members].amax(0).tolist()
-        origin = Origin(batch, key, members.tolist())
-        pieces[index] = _trim(piece, origin, iter(zip(widths, paddings, strict=True)), {})
+    by_length = lengths.sum(1).argsort(descending=True, stable=True)
+    sizes = list(_sizes(lengths[by_length].tolist(), tokens, most_rows or total))
+    pieces = rows.cut(batch, total, sizes, by_length.tolist())
+    key, groups = time.perf_counter_ns(), [each.tolist() for each in by_length.split(sizes)]
+    note = order.take_note(key, groups, encodings[0].get("input_ids"), encodings[0][MASK])
+    constants = set(map(id, _tree.flatten(batch).items))
+    for index, (piece, members) in enumerate(zip(pieces, groups, strict=True)):
+        widths, origin = lengths[members].amax(0).tolist(), Origin(batch, key, members, note=note)
+        trimmed = _trim(piece, origin, iter(zip(widths, paddings, strict=True)), {})
+        pieces[index] = _tag_the_rest(trimmed, origin, constants)
     return pieces
+
+
+def _tag_the_rest(piece: Any, origin: Origin, constants: set[int]) -> Any:
+    """The other tensors are sorted too, and may become a stream of their own, as images do."""
+    items, structure = _tree.flatten(piece)
+    own = (x for x in items if is_plain(x) and id(x) not in constants)
+    tagged = {id(x): Packed.of(x, origin) for x in own if x.shape[:1] == (len(origin.rows),)}
+    return _tree.unflatten([tagged.get(id(item), item) for item in items], structure)
+
+
+def _row_sums(ids: Tensor) -> Tensor:
+    return (ids * torch.arange(1, ids.shape[1] + 1, device=ids.device)).sum(1)
+
+
+def receive(tensor: Tensor, origin: Origin) -> None:
+    """A step has got this packed tensor. Refuse it if its rows were reordered in place."""
+    if origin.note is not None:
+        origin.note.arrive()
+    if origin.sums is None or not (origin.note and origin.note.was_touched()):
+        return
+    now, before = _row_sums(tensor).tolist(), origin.sums.tolist()
+    if now != before and sorted(now) == sorted(before):
+        raise InexactError(
+            "The rows of a micro-batch from split(tokens=...) were reordered in place, so they "
+            f"cannot be put back in the batch's order. {order.REMEDY}"
+        )
 
 
 def _is_encoding(value: Any) -> bool:
@@ -182,7 +222,10 @@ def _trim(
         if (id(tensor), width) not in done:
             sizes = {"width": tensor.shape[dim], "trimmed_width": width}
             own = replace(origin, **sizes, padding=padding, dim=dim)
-            done[id(tensor), width] = Packed.of(tensor.narrow(dim, 0, width).contiguous(), own)
+            short = tensor.narrow(dim, 0, width).contiguous()
+            if key == "input_ids" and short.dim() == 2:
+                own = replace(own, sums=_row_sums(short))
+            done[id(tensor), width] = Packed.of(short, own)
         trimmed[key] = done[id(tensor), width]
     return _tree.build(type(value), keys, list(trimmed.values()))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradcache import _tree
 from gradcache._errors import UsageError
 from gradcache._inputs.aliases import refuse_write_to_shared_memory
-from gradcache._inputs.packing import Origin, Packed, origin_of
+from gradcache._inputs.packing import Origin, Packed, origin_of, receive
 from gradcache._inputs.refills import without_refills
 from gradcache._memory.stash import Stash, Stored
 from gradcache._torch import cudagraphs
@@ -83,6 +83,8 @@ class Reader:
         self.batches: list[MicroBatch] = []  # Those read so far.
         self.proxies: dict[Tensor, Tensor] = {}
         self.is_in_memory = isinstance(source, (list, tuple, range))
+        self.is_in_order = getattr(source, "is_in_order", False)  # As `split` by rows says.
+        self.doubt: str | None = getattr(source, "doubt", None)  # About how `split` read a list.
         self._length = length_hint(source)
         if cudagraphs.in_use() and self.is_in_memory:
             source = cudagraphs.rescue_inputs(source)
@@ -119,8 +121,12 @@ class Reader:
                 origins[position] = origin
                 _, item = plain.setdefault(id(item), (item, item.as_subclass(Tensor)))
                 flat.items[position] = item
+                receive(item, origin)
             if isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled():
                 flat.items[position] = self.proxies.setdefault(item, item.detach().requires_grad_())
+        if origins:  # Those of the text. The others matter only if nothing else has the order.
+            of_text = {position: origin for position, origin in origins.items() if origin.width}
+            origins = of_text or dict([origins.popitem()])
         if self.batches and bool(origins) != bool(self.batches[0].origins):
             raise UsageError(
                 "Only some micro-batches come from split(tokens=...), so the order of the rows is "
