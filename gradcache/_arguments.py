@@ -1,13 +1,15 @@
 """The arguments of `step`, `cached_loss` and `verify`, checked and paired up for each tower."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from gradcache._calling import accepts
-from gradcache._errors import UsageError
-from gradcache._inputs.splitting import MicroBatches
+from gradcache._errors import GradCacheError, UsageError, is_too_large
+from gradcache._inputs import slips
+from gradcache._inputs.splitting import AutoSplit, MicroBatches
 from gradcache._options import Device, Forward, Options
 
 
@@ -37,8 +39,39 @@ class Arguments(NamedTuple):
         """The same call on other micro-batches, given for each tower."""
         return self._replace(batches=streams if self.has_towers else streams[0])
 
+    @contextmanager
+    def explaining_slips(self) -> Iterator[None]:
+        """Around a whole call: warn of a likely slip in `batches`, and blame it for a failure."""
+        model, batches = self.model, self.batches
+        given = {"`batches`": batches}
+        if self.has_towers:
+            slips.refuse_zipped_streams(batches)
+            is_paired = type(batches) in (tuple, list) and len(batches) == len(model) > 0
+            given = {f"`batches[{i}]`": each for i, each in enumerate(batches if is_paired else ())}
+            if is_paired:
+                slips.warn_of_zipped_streams(batches)
+        for name, stream in given.items():
+            slips.check_stream(stream, name)
+        try:
+            yield
+        except Exception as error:
+            causes = (slips.explain_failure(stream, name) for name, stream in given.items())
+            is_ours = isinstance(error, GradCacheError) and not isinstance(error, UsageError)
+            if (
+                is_ours
+                or is_too_large(error)
+                or (cause := next(filter(None, causes), None)) is None
+            ):
+                raise
+            raise UsageError(f"{cause} The step failed with: {error}") from error
+
     def streams(self) -> list[Stream]:
         model, batches, loss_fn, options = self
+        if not _are_models(model) and _are_models(batches):
+            raise UsageError(
+                "The model comes first, and the micro-batches second: "
+                "`step(model, batches, loss_fn)`."
+            )
         if not callable(loss_fn) or isinstance(loss_fn, type):
             raise UsageError(
                 f"`loss_fn` must be a function or a loss object, such as `CLIPLoss()`, but is "
@@ -47,14 +80,15 @@ class Arguments(NamedTuple):
         if not self.has_towers:
             forward, device = options.forward, options.device
             return [_checked(Stream(model, batches, forward, device, "output"), "`batches`")]  # type: ignore[arg-type]
-        is_one = _is_one_batch(batches) or isinstance(batches, MicroBatches)
+        is_one = _is_one_batch(batches) or isinstance(batches, (MicroBatches, AutoSplit))
         streams = list(batches) if isinstance(batches, Iterable) and not is_one else None
         if not model or streams is None or len(streams) != len(model):
             found = _describe(batches) if streams is None else f"{len(streams)} items"
             raise UsageError(
                 f"With {len(model)} towers, `batches` must hold one stream of micro-batches for "
                 f"each, but it is {found}. For example: "
-                "`step((image_net, text_net), (split(images, 2), split(texts, 16)), loss_fn)`."
+                "`step((image_net, text_net), (split(images, 2), split(texts, 16)), loss_fn)`. "
+                "For a loader of pairs, pass `zip(*batches)`."
             )
         forwards = for_each(options.forward, "forward", len(model))
         devices = for_each(options.device, "device", len(model))
@@ -76,7 +110,13 @@ def for_each(option: Any, name: str, count: int) -> Sequence[Any]:
 
 
 def _describe(batches: Any) -> str:
-    return "one stream" if isinstance(batches, MicroBatches) else f"one {type(batches).__name__}"
+    is_stream = isinstance(batches, (MicroBatches, AutoSplit))
+    return "one stream" if is_stream else f"one {type(batches).__name__}"
+
+
+def _are_models(value: Any) -> bool:
+    each = value if type(value) in (tuple, list) and value else [value]
+    return all(isinstance(item, nn.Module) for item in each)
 
 
 def _is_one_batch(batches: Any) -> bool:

@@ -54,11 +54,15 @@ class _Fit:
 _fits: WeakKeyDictionary[nn.Module, dict[Any, _Fit]] = WeakKeyDictionary()
 
 
-@order.one_step()
 def with_sizes_that_fit(
     run: Callable[[Assembly], Tensor], arguments: Arguments, is_deferred: bool = False
 ) -> Tensor:
     """`run` a step. If a stream is "auto", run it as often as it takes to find sizes that fit."""
+    with order.one_step(), arguments.explaining_slips():
+        return _run(run, arguments, is_deferred)
+
+
+def _run(run: Callable[[Assembly], Tensor], arguments: Arguments, is_deferred: bool) -> Tensor:
     model, batches, loss_fn, options = arguments
     given = batches if arguments.has_towers and isinstance(batches, (tuple, list)) else [batches]
     assemble = partial(Assembly, is_deferred=is_deferred)

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from gradcache._errors import UsageError
@@ -18,6 +19,10 @@ LOSS_RECIPE = (
     "Select what the loss needs with `forward=`, for example "
     "`forward=lambda model, b: model(**b).pooler_output`."
 )
+NEGATIVES_RECIPE = (
+    "If the last outputs are several columns of negatives, join them in the loss: "
+    "`lambda query, positive, *negatives: loss_fn(query, positive, torch.cat(negatives))`."
+)
 
 
 class Parts(list[Any]):
@@ -29,11 +34,26 @@ def call_model(model: nn.Module, batch: Any) -> Any:
 
 
 def call_loss(loss_fn: Callable[..., Any], outputs: Any) -> Tensor:
-    loss = _call(loss_fn, outputs, "The loss cannot take the model's output", LOSS_RECIPE)
+    arguments = outputs if type(outputs) in (tuple, list) else (outputs,)
+    recipe = f"{LOSS_RECIPE} {NEGATIVES_RECIPE}" if _are_columns(arguments) else LOSS_RECIPE
+    try:
+        loss = _call(loss_fn, outputs, "The loss cannot take the model's output", recipe)
+    except (TypeError, AttributeError, UsageError) as error:
+        if not (any(each is None for each in arguments) and "NoneType" in str(error)):
+            raise
+        raise UsageError(
+            f"The forward returned None, and the loss failed on it ({error}). Make the model, or "
+            "the function in `forward=`, return what the loss needs."
+        ) from error
     if not isinstance(loss, Tensor):
         raise UsageError(
             f"The loss must be a scalar tensor, but `loss_fn` returned a {type(loss).__name__}. "
             "Return the one tensor to minimise, without `.item()`."
+        )
+    if vars(loss).get("backward") is _refuse_backward and torch.is_grad_enabled():
+        raise UsageError(
+            "`loss_fn` returned the result of `step`, which is detached because its gradient is in "
+            "`.grad` already. Inside a loss, use `cached_loss`."
         )
     if loss.is_complex():
         raise UsageError("The loss must be real, but is complex. Take its `.real` or `.abs()`.")
@@ -43,6 +63,31 @@ def call_loss(loss_fn: Callable[..., Any], outputs: Any) -> Tensor:
             "Reduce it with `.mean()` or `.sum()`."
         )
     return loss
+
+
+def finished(value: Tensor) -> Tensor:
+    """`step`'s result: a plain, detached tensor whose `backward` says why it is not needed."""
+    loss = value.detach()
+    # It is pickled as `value` is, so that loading a checkpoint does not need this library.
+    vars(loss).update(backward=_refuse_backward, __reduce_ex__=value.__reduce_ex__)
+    return loss
+
+
+def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
+    raise _NoGraphError(
+        "`step` has added the gradient to `.grad` already, and its result does not require grad. "
+        "Remove `.backward()`, or use `cached_loss` where something else must call it."
+    )
+
+
+class _NoGraphError(UsageError, RuntimeError):
+    """It is also what torch raises for the `backward` of a detached tensor."""
+
+
+def _are_columns(outputs: Any) -> bool:
+    """Whether these look like the embeddings of queries, positives and several negatives."""
+    shapes = {getattr(each, "shape", None) for each in outputs}
+    return len(outputs) > 3 and len(shapes) == 1 and None not in shapes
 
 
 def _call(function: Callable[..., Any], value: Any, problem: str, recipe: str) -> Any:

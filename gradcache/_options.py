@@ -1,6 +1,7 @@
 """The options that `step`, `cached_loss` and `verify` share."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -8,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from gradcache._errors import UsageError
+from gradcache._errors import UsageError, warn
 
 Forward = Callable[[Any, Any], Any]
 Models = nn.Module | Sequence[nn.Module]
@@ -18,6 +19,9 @@ Devices = Device | Sequence[Device]
 BatchNorm = Literal["exact", "micro"]
 Memory = int | float | str | None
 Offload = str | os.PathLike[str]
+
+_NOT_DIRECTORIES = re.compile(r"cpu|host|ram|disk|nvme|gpu|cuda(:\d+)?|none|true|false|auto")
+_LEAST_MEMORY = 1024  # Bytes. A smaller budget was probably meant in another unit.
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,31 @@ class Options:
             raise UsageError(f'`batch_norm` must be "exact" or "micro", not {self.batch_norm!r}.')
         if self.scaler is not None and not hasattr(self.scaler, "scale"):
             raise UsageError(f"`scaler` must be a torch.amp.GradScaler, not {self.scaler!r:.60}.")
+        if isinstance(self.scaler, type):
+            raise UsageError(
+                f"`scaler` is the class {self.scaler.__name__}. Make one before the training loop, "
+                'as in `scaler = torch.amp.GradScaler("cuda")`, and pass that.'
+            )
+        self._warn_of_slips()
+
+    def _warn_of_slips(self) -> None:
+        """These values work, but do not mean what they seem to."""
+        offload, memory = self.offload, self.memory
+        is_name = isinstance(offload, str) and offload != "auto"
+        if is_name and _NOT_DIRECTORIES.fullmatch(str(offload).lower()):
+            warn(
+                f"offload={offload!r} names a directory, and tensors will wait in files there. "
+                'For host memory, leave the default, "auto". If you mean the directory, write '
+                f'"./{offload}".'
+            )
+        if isinstance(memory, (int, float)) and memory is not True and 1 <= memory < _LEAST_MEMORY:
+            warn(
+                f"memory={memory} is a number of bytes, which is too few to keep anything. Give a "
+                f'unit, as in memory="{memory}GiB".'
+            )
+        for name, value in (("check", self.check), ("progress", self.progress)):
+            if isinstance(value, str):
+                warn(f"{name}={value!r} is a string, and counts as {bool(value)}. Pass a bool.")
 
     @property
     def pools_statistics(self) -> bool:

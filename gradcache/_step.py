@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradcache._arguments import Arguments
 from gradcache._autosize import with_sizes_that_fit
+from gradcache._calling import finished
 from gradcache._options import BatchNorm, Devices, Forwards, Memory, Models, Offload, Options
 from gradcache._stepping import take_step
 
@@ -57,4 +58,5 @@ def step(
     torch.Size([4, 8])
     """
     options = Options(forward, device, scaler, batch_norm, memory, offload, progress, check)
-    return with_sizes_that_fit(take_step, Arguments(model, batches, loss_fn, options))
+    loss = with_sizes_that_fit(take_step, Arguments(model, batches, loss_fn, options))
+    return finished(loss) if torch.is_grad_enabled() else loss

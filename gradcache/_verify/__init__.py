@@ -64,8 +64,9 @@ def verify(
     >>> verify(torch.nn.Linear(4, 3), batches, lambda z: (z @ z.T).logsumexp(1).mean()).ok
     True
     """
-    with alone():
-        return _verify(Trial(Arguments(model, batches, loss_fn, Options.of(options))))
+    arguments = Arguments(model, batches, loss_fn, Options.of(options))
+    with alone(), arguments.explaining_slips():
+        return _verify(Trial(arguments))
 
 
 def _verify(trial: Trial) -> Report:

@@ -133,9 +133,18 @@ def match(
         own, others = keys if isinstance(keys, tuple) and len(keys) == 2 else (keys, keys)
         if within and own is not others:
             raise UsageError(f"Without candidates, `{name}` must be one tensor, not a pair.")
+        if extra:
+            advice = (
+                f"`{name}` does not cover the rows of `negatives`, which count as negatives for "
+                "every anchor. Remove false ones when you mine them."
+            )
+        elif own is others and anchors != candidates:
+            advice = f"Pass a pair of tensors, of lengths {anchors} and {candidates}."
+        else:
+            advice = "Give one for each sample, whatever the number of its views."
         return (
-            _integers(own, anchors // views, name).to(device).repeat(views),
-            _integers(others, candidates // views, name).to(device).repeat(views),
+            _integers(own, anchors // views, name, advice).to(device).repeat(views),
+            _integers(others, candidates // views, name, advice).to(device).repeat(views),
         )
 
     label_pair = None if labels is None else for_both_sides(labels, "labels")
@@ -143,11 +152,11 @@ def match(
     return Matching(anchors, candidates, extra, views, within, label_pair, id_pair, device)
 
 
-def _integers(keys: object, samples: int, name: str) -> Tensor:
+def _integers(keys: object, samples: int, name: str, advice: str) -> Tensor:
     if not isinstance(keys, Tensor) or keys.shape != (samples,):
         raise UsageError(
             f"`{name}` must be a tensor of shape [{samples}], one integer for each sample, but "
-            f"got {describe(keys)}. Where anchors and candidates differ, pass a pair of tensors."
+            f"got {describe(keys)}. {advice}"
         )
     if keys.is_floating_point():
         raise UsageError(

@@ -64,6 +64,12 @@ def from_logit_bias(bias: Tensor | float, dtype: torch.dtype, device: torch.devi
 
 
 def _require_one_number(value: Tensor, name: str) -> None:
+    if value.dim() > 1 and value.shape[-1] > 1:
+        raise UsageError(
+            f"`logit_{name}` must be one number, but got {describe(value)}. If these are "
+            "negatives, this loss does not take them in that place. Use `InfoNCELoss`, or for both "
+            "directions `ContrastiveLoss()(a, b, negatives=n, symmetric=True)`."
+        )
     if value.numel() != 1:
         raise UsageError(
             f"`logit_{name}` must be one number, but got {describe(value)}. Have the model return "
