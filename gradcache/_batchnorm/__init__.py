@@ -17,8 +17,9 @@ from functools import partial
 import torch
 from torch import nn
 
+from gradcache import _tree
 from gradcache._backward import Backward
-from gradcache._batchnorm.intercept import Sites
+from gradcache._batchnorm.intercept import Intercept, OneRowError, Sites
 from gradcache._batchnorm.refusals import refuse_out_of_reach
 from gradcache._batchnorm.segments import Segments
 from gradcache._batchnorm.sweeps import Sweeps
@@ -26,9 +27,12 @@ from gradcache._batchnorm.tape import Untraceable
 from gradcache._cache.replay_check import ReplayCheck
 from gradcache._engine import Schedule, TwoPass
 from gradcache._errors import warn_once
+from gradcache._inputs import rows
+from gradcache._inputs.reader import MicroBatch
 from gradcache._memory.stash import Stash
 from gradcache._model.graphs import Survey
 from gradcache._options import Route
+from gradcache._random import RandomState
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.snapshot import Snapshot
 from gradcache._state.weights import WeightWatch
@@ -58,6 +62,7 @@ class ExactBatchNorm:
         self._check, self._route, self._towers_left = check, route, towers_left
         self._plain = plain
         self._chosen: Schedule = plain
+        self._is_local: dict[int, bool] = {}
 
     def encode(self, start: Snapshot) -> None:
         tower = self._tower
@@ -66,21 +71,42 @@ class ExactBatchNorm:
             self._kept.make_room()
             training = torch.set_grad_enabled
             with self._eagerly(), torch.inference_mode(False), training(tower.is_training):
-                self._chosen = self._encode_by_a_route(start)
+                random = tower.random.capture()  # The loader has made its draws by now.
+                try:
+                    self._chosen = self._encode_by_a_route(start, random)
+                except OneRowError:
+                    if self._ranks.communicator or not self._learn_from_more_rows():
+                        raise
+                    self._start_over(start, random)
+                    self._chosen = self._encode_by_a_route(start, random)
         if self._chosen is self._plain:
             self._plain.encode(start)
 
-    def _encode_by_a_route(self, start: Snapshot) -> Schedule:
+    def _new_sites(self) -> Sites:
+        return Sites(self._tower.encoder.inventory, self._ranks.communicator, self._is_local)
+
+    def _start_over(self, start: Snapshot, random: RandomState) -> Sites:
+        start.buffers.restore()
+        self._tower.random.restore(random)
+        self._cache.clear()
+        return self._new_sites()
+
+    def _learn_from_more_rows(self) -> bool:
+        """Call the model on several rows, which shows whether a bare call pools over them."""
+        batches = self._tower.batches
+        larger = next((batch for batch in batches if (batch.rows or 0) > 1), None)
+        whole = larger.whole() if larger else rows.join([batch.whole() for batch in batches[:2]])
+        if whole is None:
+            return False
+        batch = MicroBatch(0, 0, _tree.flatten(whole), {})
+        intercept = Intercept(self._new_sites(), batch, lambda _, call: call.provisional())
+        with intercept, self._tower.extra_call(whole):
+            return True
+
+    def _encode_by_a_route(self, start: Snapshot, random: RandomState) -> Schedule:
         tower, cache, kept, route = self._tower, self._cache, self._kept, self._route
-        random, reason = tower.random.capture(), None  # The loader has made its draws by now.
-
-        def start_over() -> Sites:
-            start.buffers.restore()
-            tower.random.restore(random)
-            cache.clear()
-            return Sites(tower.encoder.inventory, self._ranks.communicator)
-
-        sites = Sites(tower.encoder.inventory, self._ranks.communicator)
+        start_over = partial(self._start_over, start, random)
+        sites, reason = self._new_sites(), None
         schedule: Schedule
         try:
             if route.name != "sweeps":

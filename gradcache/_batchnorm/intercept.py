@@ -24,10 +24,16 @@ Handler = Callable[[Site, Call], Tensor]
 Layer = tuple[int | None, int]  # Which buffer or weight it uses, if any, and its channels.
 
 
+class OneRowError(InexactError):
+    """A call on a micro-batch of one row does not show what it takes its statistics over."""
+
+
 class Sites(dict[tuple[Layer, int], Site]):
     """A tower's calls, by layer and by how often that layer was called before."""
 
-    def __init__(self, inventory: Inventory, group: Communicator | None) -> None:
+    def __init__(
+        self, inventory: Inventory, group: Communicator | None, is_local: dict[int, bool]
+    ) -> None:
         super().__init__()
         self._group = group
         tensors = *buffers_of(inventory.modules), *inventory.weights
@@ -38,7 +44,7 @@ class Sites(dict[tuple[Layer, int], Site]):
         self._subclass_widths = {
             m.num_features for m in norms if not type(m).forward.__module__.startswith("torch.")
         }
-        self._is_local: dict[int, bool] = {}
+        self._is_local = is_local  # The answers of `is_local` so far, which outlive a new start.
 
     def __missing__(self, key: tuple[Layer, int]) -> Site:
         (number, channels), call = key
@@ -75,7 +81,7 @@ class Sites(dict[tuple[Layer, int], Site]):
             elif base(x).shape == x.shape:
                 self._is_local[ordinal] = False
             else:
-                raise InexactError(
+                raise OneRowError(
                     f"A batch_norm call without weights or running statistics has an input of "
                     f"shape {tuple(x.shape)}, which could be one sample or a reshaped instance "
                     f"norm. Start with a micro-batch of two or more rows. {MICRO}"

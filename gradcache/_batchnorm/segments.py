@@ -14,7 +14,7 @@ from gradcache._batchnorm.site import Call, Site
 from gradcache._batchnorm.tape import Symbol, Untraceable
 from gradcache._batchnorm.tracing import trace
 from gradcache._cache.cache import Cache
-from gradcache._inputs import transfer
+from gradcache._inputs import subclasses, transfer
 from gradcache._inputs.reader import MicroBatch
 from gradcache._memory.kept_graphs import KeptGraphs
 from gradcache._memory.stash import Stash, Stored
@@ -47,7 +47,8 @@ class Parcel:
 
     def load(self) -> list[Any]:
         stored = [item.load() for item in (*self.values.values(), *self.grads.values())]
-        return stored + (self.lane.batch.load() if self.has_inputs else [])
+        inputs = self.lane.batch.load() if self.has_inputs else []
+        return stored + list(map(subclasses.plain, inputs))  # As the tape was recorded.
 
     def unpack(self, leaves: list[Any]) -> tuple[Tensors, Tensors]:
         loaded = iter(leaves)

@@ -68,7 +68,9 @@ class Moments(NamedTuple):
 
     @staticmethod
     def of(x: Tensor) -> "Moments":
-        x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+        # Statistics of a subclass would pass its type on to the probes, which must stay leaves.
+        x = x.detach().as_subclass(Tensor) if type(x) is not Tensor else x.detach()
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
         if x.numel() == 0:
             return Moments(0, x.new_zeros(x.shape[1]), x.new_zeros(x.shape[1]))
         if x.is_cpu or x.is_cuda:  # BatchNorm's own kernel, which is several times as fast.

@@ -150,7 +150,7 @@ class Sweeps:
             if batch.index not in self._members[site]:
                 raise _unsteady(batch.index)
             site.add(call.input)
-            updates.setdefault(site, call._replace(input=call.input.new_empty(0)))
+            updates.setdefault(site, call._replace(input=call.input.new_empty((0,))))
             return _normalize(site, call)
 
         for batch, inputs in self._sweep("encode"):

@@ -1,5 +1,6 @@
 """Makes a tape for each kind of micro-batch, or says why a tape would not be safe."""
 
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch.autograd.function import BackwardCFunction
 
 from gradcache._batchnorm.intercept import Sites
 from gradcache._batchnorm.tape import Recorder, Tape, Untraceable
+from gradcache._errors import is_too_large
+from gradcache._inputs import subclasses
 from gradcache._inputs.reader import MicroBatch
 from gradcache._model.graphs import Graph
 from gradcache._torch.autograd import made_at
@@ -51,9 +54,15 @@ def _record(tower: Tower, sites: Sites, batch: MicroBatch) -> Tape:
 
 def _record_once(tower: Tower, sites: Sites, batch: MicroBatch) -> tuple[Tape, str | None]:
     inputs, before = tower.load_copy(batch), dict(_attributes(tower))
+    labelled = _remove_labels(inputs)
     counters, device_type = batch_counters(tower.modules), tower.encoder.device_type
     recorder = Recorder(sites, batch, inputs, tower.random, counters, device_type)
-    outputs = tower.first_call(batch, inputs, recorder)
+    try:
+        outputs = tower.first_call(batch, inputs, recorder)
+    except Exception as error:
+        if labelled is None or is_too_large(error):
+            raise
+        raise Untraceable(f"it needs its input to be a {labelled} ({error})") from error
     tape, call = recorder.finish(*outputs), tower.first_calls[batch]
     tower.random.restore(call.random)
     if recorder.reason:
@@ -69,6 +78,21 @@ def _record_once(tower: Tower, sites: Sites, batch: MicroBatch) -> tuple[Tape, s
         ):
             return tape, f"{type(module).__name__}.{name}"
     return tape, None
+
+
+def _remove_labels(inputs: list[Any]) -> str | None:
+    """Replace tensor subclasses with plain tensors, and return the name of one if there is any.
+
+    A tape cannot see Python read an input's metadata, which differ between micro-batches. On a
+    plain tensor such a read fails.
+    """
+    labelled = {id(item): item for item in inputs if subclasses.is_labelled(item)}
+    for item in labelled.values():
+        plain = subclasses.plain(item)
+        if hasattr(item, "as_tensor"):  # MONAI's way to drop the metadata reads none of them.
+            plain.as_tensor = weakref.ref(plain)
+        inputs[:] = [plain if other is item else other for other in inputs]
+    return next((type(item).__name__ for item in labelled.values()), None)
 
 
 def _attributes(tower: Tower) -> Iterator[tuple[tuple[nn.Module, str], Any]]:
@@ -93,8 +117,8 @@ def _signature(batch: MicroBatch) -> Hashable:
     first = {id(leaf): position for position, leaf in reversed(list(enumerate(leaves)))}
     parts: list[Any] = [repr(batch.structure)]
     for leaf in leaves:
-        if is_plain(leaf):
-            parts.append((leaf.shape, leaf.dtype, leaf.requires_grad, first[id(leaf)]))
+        if is_plain(subclasses.plain(leaf)):
+            parts.append((type(leaf), leaf.shape, leaf.dtype, leaf.requires_grad, first[id(leaf)]))
         elif isinstance(leaf, _SCALARS):
             parts.append((type(leaf), leaf))
         elif hasattr(leaf, "to"):

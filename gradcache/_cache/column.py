@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradcache._cache.layout import Layout
 from gradcache._errors import UsageError
+from gradcache._inputs.subclasses import without_metadata
 from gradcache._model import graphs
 from gradcache._precision import autocast_dtype
 from gradcache._torch import cudagraphs
@@ -44,6 +45,7 @@ class Column:
         self.grad: Tensor | None = None
         self.was_differentiated = False  # Whether the loss took a gradient with respect to it.
         self._feeds_another = feeds_another  # Whether the model computes another output from it.
+        first = without_metadata(first)
         self._block = first.new_empty((first.numel() * max(expected, 1),), requires_grad=False)
         self._ends = [0]
         self._shares: Sequence[Tensor] = ()
@@ -61,7 +63,8 @@ class Column:
             self._block[:used] = old[:used]
         self.shapes.append(shape)
         self._ends.append(end)
-        self.piece(index).copy_(output.detach())
+        values = output.detach()
+        self.piece(index).copy_(values if type(values) is Tensor else without_metadata(values))
 
     def piece(self, index: int) -> Tensor:
         shape = self.shapes[index]

@@ -1,6 +1,6 @@
 """Reads the user's micro-batches once, and keeps them for the replay."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from operator import length_hint
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._errors import UsageError
+from gradcache._inputs import subclasses
 from gradcache._inputs.aliases import refuse_write_to_shared_memory
 from gradcache._inputs.packing import Origin, Packed, origin_of, receive
 from gradcache._inputs.refills import without_refills
@@ -25,6 +26,7 @@ class MicroBatch:
         self.index, self.origins = index, origins  # Origins are those of its packed items.
         self._items, self.structure = flat
         self._arrived: list[Any] | None = None
+        self._labels: dict[Stored, Callable[[Tensor], Tensor]] = {}  # For stored subclasses.
         self.shapes = tuple(
             [x.shape for x in self._items if isinstance(x, Tensor) and not x.is_nested]
         )
@@ -44,6 +46,7 @@ class MicroBatch:
         if Stored not in map(type, self._items):
             return self._items
         loaded = {item: item.load() for item in self._items if type(item) is Stored}
+        loaded |= {item: attach(loaded[item]) for item, attach in self._labels.items()}
         return [loaded[item] if type(item) is Stored else item for item in self._items]
 
     def whole(self) -> Any:
@@ -55,7 +58,10 @@ class MicroBatch:
         stored: dict[int, Stored] = {}
         for item in self._items:
             is_data = isinstance(item, Tensor) and not item.requires_grad and id(item) not in stored
-            if is_data and (type(item) is Tensor if item.is_cpu else has_device):
+            if is_data and subclasses.is_labelled(item) and (item.is_cpu or has_device):
+                stored[id(item)] = stash.put(subclasses.plain(item), compact=False)
+                self._labels[stored[id(item)]] = subclasses.label_of(item)
+            elif is_data and (type(item) is Tensor if item.is_cpu else has_device):
                 stored[id(item)] = stash.put(item, compact=False)
         # The next `load` takes the originals, rather than fetch what was just put away.
         self._arrived, self._items = self._items, [stored.get(id(x), x) for x in self._items]
@@ -69,7 +75,7 @@ class MicroBatch:
         self._arrived = None
 
     def release(self) -> None:
-        self._items = []
+        self._items, self._labels = [], {}
 
 
 class Reader:

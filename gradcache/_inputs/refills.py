@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcache import _tree
 from gradcache._errors import InexactError
+from gradcache._inputs import subclasses
 from gradcache._torch.tensors import is_plain, version
 
 _RECENT = 16  # Places that are looked at again for each micro-batch.
@@ -39,7 +40,7 @@ def without_refills(loader: Iterable[Any]) -> Iterator[Any]:
 
 def _describe(leaf: Any) -> tuple[Any, Any, Any] | None:
     """Where its memory is, a test of whether that is free again, and what a write would change."""
-    if is_plain(leaf):
+    if is_plain(leaf := subclasses.plain(leaf)):
         if not leaf.numel():
             return None
         storage = leaf.untyped_storage()
