@@ -19,7 +19,6 @@ from gradcache._checks.models import refuse_unsupported
 from gradcache._encoder import Encoder
 from gradcache._engine import Schedule, TwoPass
 from gradcache._inputs.reader import Reader
-from gradcache._inputs.splitting import MicroBatches
 from gradcache._memory.kept_graphs import KeptGraphs, parse_memory
 from gradcache._memory.stash import Stash
 from gradcache._model.batch_statistics import may_use_batch_statistics
@@ -43,6 +42,7 @@ class Assembly:
         is_deferred: The backward pass comes later, inside the user's own.
         is_rehearsal: The step will be undone, so its values do not matter.
         keeps_graphs: False drops even the last micro-batch's graph before the loss.
+        remembers_audit: False audits the models now, whatever is known about them.
     """
 
     def __init__(
@@ -52,10 +52,12 @@ class Assembly:
         is_deferred: bool = False,
         is_rehearsal: bool = False,
         keeps_graphs: bool = True,
+        remembers_audit: bool = True,
     ) -> None:
         model, _, loss_fn, options = arguments
         self.is_training, self.is_rehearsal = torch.is_grad_enabled(), is_rehearsal
         self._is_deferred, self._options = is_deferred, options
+        self._remembers_audit = remembers_audit
         self.scaler = options.scaler if options.scaler and options.scaler.is_enabled() else None
         self.ranks = find_ranks(model, options.forward, loss_fn, options.pools_statistics)
         with self.ranks.preparing_wrappers():
@@ -94,7 +96,7 @@ class Assembly:
         self.towers, self.caches, self.audits = [], [], []
         for encoder, reader, stream in zip(encoders, readers, streams, strict=True):
             inspect = partial(_inspect, encoder, *findings, options.pools_statistics)
-            known = options.pools_statistics, isinstance(stream.batches, MicroBatches)
+            known = options.pools_statistics, stream.batches, self._remembers_audit
             audit = Audit(stream.name, state, self.ranks, self._check.precision, *known)
             self.audits.append(audit if options.check else None)
             hooks = inspect, audit.on_arrival if options.check else None

@@ -167,6 +167,8 @@ class Tower:
         is_unknown = self.is_training and batch not in self._read_only
         if is_unknown and not any(version(x) for x in inputs if isinstance(x, Tensor)):
             self._read_only.add(batch)
+        elif is_unknown:
+            batch.note_write(inputs)
         if self._carried is not None:
             self._carried = self.random.checkpoint(quick=True)
         inputs.clear()  # The graph alone decides how long they stay on the device.

@@ -5,25 +5,28 @@ joined, and whether the model mixes samples. One backward pass shows whether gra
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from gradcache._audit import messages
-from gradcache._audit.examination import Examination, Verdict
+from gradcache._audit.examination import Verdict
 from gradcache._audit.memory import Record, record_for
 from gradcache._audit.messages import Mismatch
 from gradcache._audit.probe import Probe
-from gradcache._audit.samples import Sample, is_cut_along_dimension_one, samples_of
+from gradcache._audit.search import Search
 from gradcache._audit.stillness import CannotAudit
 from gradcache._cache.cache import Cache
 from gradcache._cache.layout import Layout
-from gradcache._errors import InexactError, is_too_large, warn_once
+from gradcache._errors import InexactError, warn_once
 from gradcache._inputs.reader import MicroBatch
+from gradcache._inputs.splitting import MicroBatches
 from gradcache._joining import find_layouts
 from gradcache._precision import Precision
-from gradcache._ranks.communicator import is_known_to_all
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.snapshot import State
 from gradcache._tower import Tower
+
+
+class RefusedByAudit(InexactError):
+    """The model gives another result for micro-batches than for the full batch."""
 
 
 class Audit:
@@ -31,8 +34,8 @@ class Audit:
 
     Args:
         name: What messages call the tower's output.
-        is_from_split: Whether `split` made the micro-batches. Otherwise it is not known that
-            their samples are on dimension 0, and the outputs must bear that out.
+        batches: The tower's stream, as the user gave it.
+        remembers: False audits the model now, and leaves its record as it is.
     """
 
     def __init__(
@@ -42,10 +45,12 @@ class Audit:
         ranks: Ranks,
         precision: Precision,
         pools_statistics: bool,
-        is_from_split: bool,
+        batches: object,
+        remembers: bool,
     ) -> None:
         self._name, self._state, self._ranks, self._precision = name, state, ranks, precision
-        self._pools_statistics, self._is_from_split = pools_statistics, is_from_split
+        self._pools_statistics, self._remembers = pools_statistics, remembers
+        self._split = batches if isinstance(batches, MicroBatches) else None
         self._record: Record | None = None
 
     def on_arrival(self, tower: Tower, arrived: Sequence[MicroBatch]) -> None:
@@ -56,14 +61,15 @@ class Audit:
         """
         record = self._record
         if record is None:
-            known = self._pools_statistics, self._is_from_split
-            record = self._record = record_for(tower.encoder, arrived[0], *known)
+            known = self._pools_statistics, self._split is None
+            record = record_for(tower.encoder, arrived[0], *known) if self._remembers else Record()
+            self._record = record
             if arrived[0].origins and tower.reader.is_in_memory:
                 self._try_trimming(tower, record, list(tower.reader.read()))
         if arrived[0].origins:
             self._try_trimming(tower, record, arrived)
         if record.verdict is None and arrived[-1].index > 0:
-            record.learn(self._examine(tower, tower.batches[:2]), frozenset())
+            record.learn(self._examine(tower, tower.batches[1::-1]), frozenset())
         if record.verdict and record.verdict.untrims:
             for batch in arrived:
                 batch.untrim()
@@ -74,8 +80,8 @@ class Audit:
             batch = max(reversed(batches), key=lambda batch: len(batch.trimmed - record.trimmed))
             if batch.trimmed <= record.trimmed:
                 return
-            before = tower.batches[max(batch.index - 1, 0)]
-            record.learn(self._examine(tower, [batch, before, tower.batches[0]]), batch.trimmed)
+            before = tower.batches[batch.index - 1 : batch.index]
+            record.learn(self._examine(tower, [batch, *before, tower.batches[0]]), batch.trimmed)
 
     def layouts(self, tower: Tower, cache: Cache) -> dict[int, Layout]:
         """How to join the outputs, once all are cached."""
@@ -83,112 +89,36 @@ class Audit:
         assert record is not None
         if len(tower.batches) == 1 and not tower.batches[0].origins:
             return find_layouts(tower, cache, None)
-        dims = tuple(len(column.shapes[0]) for column in cache.columns.values())
-
-        def fits(verdict: Verdict | None) -> bool:
-            return verdict is not None and (verdict.structure, verdict.dims) == (
-                cache.structure,
-                dims,
-            )
-
-        if record.verdict is None or (
-            record.verdict.forms is not None and not fits(record.verdict)
-        ):
-            record.forget()  # The model has changed in a way that its inventory does not show.
-            record.learn(self._examine(tower, tower.batches[:2]), frozenset())
+        shape = cache.structure, tuple(len(column.shapes[0]) for column in cache.columns.values())
         verdict = record.verdict
-        assert verdict is not None
-        warnings, forms = verdict.warnings, verdict.forms if fits(verdict) else None
-        if forms is None and verdict.forms is not None:
-            warnings = self._unaudited(
-                tower, "its outputs have another form for fewer samples"
-            ).warnings
-        layouts = find_layouts(tower, cache, forms)
-        for message in warnings:
+        if verdict is None or not verdict.fits(*shape):
+            trimmed = record.trimmed
+            record.forget()  # The model has changed in a way that its inventory does not show.
+            verdict = self._examine(tower, tower.batches[1::-1])
+            if not verdict.fits(*shape):
+                verdict = _unaudited(tower, "its outputs have another form for fewer samples")
+            record.learn(verdict, trimmed)
+            if verdict.untrims and any(batch.trimmed for batch in tower.batches):
+                raise RefusedByAudit(f"{messages.UNTRIMMED} This step was undone: take it again.")
+        layouts = find_layouts(tower, cache, verdict.forms)
+        for message in verdict.warnings:
             warn_once((tower.encoder.model, message[:40]), message)
         if verdict.is_repeatable:
             cache.expect_equal_replays()
         return layouts
 
     def _examine(self, tower: Tower, batches: Sequence[MicroBatch]) -> Verdict:
+        probe = Probe(tower, self._state, self._ranks, self._pools_statistics)
+        search = Search(probe, self._name, self._precision, self._split, self._ranks.in_lockstep)
         try:
-            if self._is_from_split or batches[0].origins:
-                return self._examine_along(0, tower, batches)
-            if is_cut_along_dimension_one(batches):
-                return self._examine_along(1, tower, batches)
-            return self._examine_unknown_cut(tower, batches)
+            return search.verdict(batches)
         except Mismatch as mismatch:
-            raise InexactError(str(mismatch)) from None
-        except CannotAudit as reason:
-            # Trimming that has not been shown harmless is not done.
-            return replace(self._unaudited(tower, str(reason)), untrims=bool(batches[0].trimmed))
-
-    def _examine_unknown_cut(self, tower: Tower, batches: Sequence[MicroBatch]) -> Verdict:
-        """Samples are on dimension 0, unless that fails and they are as in a time-major batch."""
-        outcome: Verdict | Exception
-        try:
-            outcome = self._examine_along(0, tower, batches)
-            if _has_rows_first(outcome):
-                return outcome
-        except (Mismatch, CannotAudit) as error:
-            outcome = error
-        try:
-            time_major = self._examine_along(1, tower, batches)
-        except (Mismatch, CannotAudit):
-            time_major = Verdict()
-        if not _has_rows_first(time_major):
-            if isinstance(outcome, Exception):
-                raise outcome
-            return outcome
-        if isinstance(outcome, Verdict):
-            raise CannotAudit("its samples could be on dimension 0 or on dimension 1 of the input")
-        return time_major
-
-    def _examine_along(self, dim: int, tower: Tower, batches: Sequence[MicroBatch]) -> Verdict:
-        """A mismatch that rounding could explain must be confirmed on other samples."""
-        probe, failures = Probe(tower, self._state, self._ranks), list[Exception]()
-        for sample in samples_of(batches, dim):
-            if sample.is_unusual and self._ranks.in_lockstep and len(batches) > 1:
-                continue  # If the forward failed on a single sample, other ranks would wait.
-            try:
-                return self._examine_sample(probe, sample)
-            except Mismatch as mismatch:
-                if mismatch.is_proven:
-                    raise
-                failures.insert(0, Mismatch(str(mismatch)))
-            except Exception as error:
-                if is_known_to_all(error):
-                    raise
-                failures.append(CannotAudit(_reason(error)))
-        raise failures[0] if failures else CannotAudit("no two of its micro-batches can be joined")
-
-    def _examine_sample(self, probe: Probe, sample: Sample) -> Verdict:
-        try:
-            examination = Examination(probe, sample, self._name, self._precision)
-            if not (self._is_from_split or examination.has_rows):
-                raise CannotAudit("no output grows with the leading size of its inputs")
-            return examination.verdict(self._pools_statistics)
-        except Mismatch:
-            if sample.untrimmed is None:
-                raise
-        verdict = self._examine_sample(probe, sample.without_trimming())
-        return replace(verdict, untrims=True, warnings=(*verdict.warnings, messages.UNTRIMMED))
-
-    @staticmethod
-    def _unaudited(tower: Tower, reason: str) -> Verdict:
-        model = type(tower.encoder.model).__name__
-        return Verdict(warnings=(messages.NOT_AUDITED.format(model=model, reason=reason),))
+            doubt = f" {tower.reader.doubt}" if tower.reader.doubt else ""
+            raise RefusedByAudit(f"{mismatch}{doubt}") from None
+        except CannotAudit as reason:  # Trimming that has not been shown harmless is not done.
+            return _unaudited(tower, str(reason), untrims=bool(batches[0].trimmed))
 
 
-def _has_rows_first(verdict: Verdict) -> bool:
-    dims = {fits[0].dim for fits in (verdict.forms or {}).values() if fits[0].kind == "rows"}
-    return dims == {0}
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, CannotAudit):
-        return str(error)
-    if is_too_large(error):
-        return "two samples do not fit on the device together"
-    first_line = next(iter(str(error).splitlines()), "")
-    return f"it failed on a few samples ({type(error).__name__}: {first_line:.100})"
+def _unaudited(tower: Tower, reason: str, untrims: bool = False) -> Verdict:
+    message = messages.NOT_AUDITED.format(model=type(tower.encoder.model).__name__, reason=reason)
+    return Verdict(untrims=untrims, warnings=(message,))

@@ -55,6 +55,9 @@ class Verdict:
     untrims: bool = False
     warnings: tuple[str, ...] = ()
 
+    def fits(self, structure: _tree.Node | None, dims: tuple[int, ...]) -> bool:
+        return self.forms is None or (self.structure, self.dims) == (structure, dims)
+
 
 class Examination:
     """The audit of one sample. `verdict` raises `Mismatch` if the pieces do not make the whole."""
@@ -95,7 +98,7 @@ class Examination:
         """Look for an effect of the write within the same call, and on the next call."""
         first, second = self._sample.pieces
         later, fresh = self._probe.after_another(first, second), self._probe.call(second)
-        if _apart(later, fresh) > 1e-3 * (1e-3 if torch.float32 not in left.mode.dtypes else 1):
+        if _apart(later, fresh) > 0 and _apart(self._probe.call(second), fresh) == 0:
             names = ", ".join(f"{type(s.module).__name__}.{s.name}" for s in left.written[:3])
             self._warnings.append(messages.READS_BUFFER.format(names=names))
 
@@ -118,12 +121,12 @@ class Examination:
             for piece in self._pieces
         )
 
-    def verdict(self, pools_statistics: bool, in_eval_mode: bool = False) -> Verdict:
+    def verdict(self, in_eval_mode: bool = False) -> Verdict:
         self._compare_structure()
         try:
             found = {place: self._fitting_forms(place) for place in self._tensors}
             self._require_masks(found)
-            if pools_statistics:
+            if self._probe.pools_statistics:
                 self._compare_statistics()
             test = BackwardTest(self._probe, self._sample, self._whole, self._pieces, self._names)
             found = test.run(found, self._limits.gradients)
@@ -134,7 +137,7 @@ class Examination:
             is_random = any(result.drawn for result in (self._whole, *self._pieces))
             if mismatch.is_proven or not is_random:
                 raise
-            return self._verdict_for_a_random_model(pools_statistics, in_eval_mode)
+            return self._verdict_for_a_random_model(in_eval_mode)
         return self._conclude(found, test.is_repeatable)
 
     def _conclude(self, found: dict[int, list[Form]], is_repeatable: bool = False) -> Verdict:
@@ -225,8 +228,10 @@ class Examination:
             if not unmoved and self._noise() > limit / 8:
                 continue
             if not unmoved:
-                message = messages.MIXING if fits[0].kind == "rows" else messages.REDUCTION
-                raise Mismatch(message, is_proven=is_sharp, name=self._names[place])
+                has_rows, name = fits[0].kind == "rows", self._names[place]
+                is_proven = is_sharp and (has_rows or not self._sample.is_unusual)
+                message = messages.MIXING if has_rows else messages.REDUCTION
+                raise Mismatch(message, is_proven, name=name)
             fits = unmoved
         return fits
 
@@ -272,7 +277,7 @@ class Examination:
                     continue
             raise Mismatch(messages.BATCH_NORM, channels=channels)
 
-    def _verdict_for_a_random_model(self, pools_statistics: bool, in_eval_mode: bool) -> Verdict:
+    def _verdict_for_a_random_model(self, in_eval_mode: bool) -> Verdict:
         """Its draws differ with the shape, so only equal shapes and eval mode can be compared."""
         found = {}
         for place in self._tensors:
@@ -285,7 +290,7 @@ class Examination:
             return replace(self._conclude(found), warnings=(messages.PARTLY_AUDITED,))
         with self._probe.in_eval_mode():
             quiet = Examination(self._probe, self._sample, self._name, self._precision)
-            self._warnings += quiet.verdict(pools_statistics, in_eval_mode=True).warnings
+            self._warnings += quiet.verdict(in_eval_mode=True).warnings
         return self._conclude(found)
 
 

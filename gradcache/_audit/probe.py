@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradcache import _tree
 from gradcache._audit.draws import FixedDraws
-from gradcache._audit.stillness import Stillness
+from gradcache._audit.stillness import CannotAudit, Stillness
 from gradcache._model.graphs import Graph
 from gradcache._precision import without_autocast, without_cast_cache
 from gradcache._random import RandomState
@@ -21,7 +21,7 @@ from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import Slot
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Preserved, State
-from gradcache._torch.autograd import clock, run_backward
+from gradcache._torch.autograd import clock, result_shape, run_backward, took_batch_statistics
 from gradcache._torch.modules import BatchNorm, batch_counters, power_iteration_vectors
 from gradcache._torch.tensors import as_plain_tensors, is_dense, storage_key
 from gradcache._tower import Tower
@@ -47,7 +47,8 @@ class Result:
 class Probe:
     """Calls a tower's model, and perhaps its backward pass, with everything else held still."""
 
-    def __init__(self, tower: Tower, state: State, ranks: Ranks) -> None:
+    def __init__(self, tower: Tower, state: State, ranks: Ranks, pools_statistics: bool) -> None:
+        self.pools_statistics = pools_statistics
         self._tower, self._state, self._ranks = tower, state, ranks
         # A sharded model's backward pass would reduce into the real gradients.
         self.can_differentiate = tower.is_training and not ranks.in_lockstep
@@ -68,6 +69,14 @@ class Probe:
             yield
         finally:
             self._in_eval_mode = []
+
+    @contextmanager
+    def without_draws(self) -> Iterator[None]:
+        """For the user's `collate`, whose draws would make a sample differ from call to call."""
+        with self._state.preserved() as before, FixedDraws(self._state.random):
+            yield
+            if self._state.random.capture() != before.snapshot.random:
+                raise CannotAudit("`collate` draws random numbers")
 
     def call(
         self, batch: Any, grads: Mapping[int, Tensor] | None = None, with_graph: bool = True
@@ -117,6 +126,9 @@ class Probe:
             result = self._describe(before, items, structure, mode)
             graph = Graph(items, began)
             self._shares_graph |= bool(graph.borrowed)
+            unseen = (node for node in graph.nodes if took_batch_statistics(node))
+            if not self.pools_statistics and any(result_shape(node)[0] > 1 for node in unseen):
+                raise CannotAudit("it has BatchNorm in TorchScript or on another thread")
             if grads is not None and self.can_differentiate:
                 pairs = [(items[place], grads[place]) for place in result.trainable & grads.keys()]
                 result.gradient = self._sketch(pairs, graph, mode)

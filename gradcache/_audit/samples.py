@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradcache import _tree
-from gradcache._audit.stillness import CannotAudit
 from gradcache._errors import UsageError
 from gradcache._inputs import packing, rows
 from gradcache._inputs.reader import MicroBatch
 from gradcache._torch.tensors import base, is_dense
 
-_UNCUT = (
-    "its micro-batches cannot be cut into samples or put together. Make them with "
-    "`split(batch, size)`, or with `split(samples, size, collate=...)`"
+UNCUT = (
+    "its micro-batches cannot be cut into samples or put together (those of `split(batch, size)` "
+    "or `split(samples, size, collate=...)` can)"
 )
 
 
@@ -26,65 +26,89 @@ class Sample:
 
     whole: Any
     pieces: tuple[Any, Any]
-    untrimmed: tuple[Any, Any] | None  # The pieces with their padding back, if any was trimmed.
     size: int
+    twice: Callable[[int], Any]  # Makes the batch that holds one of the pieces twice.
     is_oversized: bool  # Whether `whole` is larger than a micro-batch.
-    is_unusual: bool  # Whether a piece has one sample although the micro-batches have more.
-    twice: Callable[[int], Any]  # The batch that holds one of the pieces twice.
+    is_unusual: bool = False  # Whether a piece has one sample although the micro-batches have more.
+    untrimmed: tuple[Any, Any] | None = None  # The pieces with their padding, if it was trimmed.
 
     def without_trimming(self) -> "Sample":
         return replace(self, pieces=self.untrimmed or self.pieces, untrimmed=None)
 
 
-def samples_of(batches: Sequence[MicroBatch], dim: int = 0) -> Iterator[Sample]:
+def cut_samples(batches: Sequence[MicroBatch], dim: int = 0) -> Iterator[Sample]:
     """A sample from the first of these micro-batches, and then another to confirm a finding.
 
     Their tensors are taken to have the samples on dimension `dim`.
     """
+    most = max(batch.elements for batch in batches)
     try:
-        sources = [_Source(batch, dim) for batch in batches[:2]]
-    except UsageError as error:
-        raise CannotAudit(_UNCUT) from error
-    first, other = sources[0], sources[-1]
-    plans = [((first, 0), (other, 0), min(first.count, other.count, 2))]
-    for source in reversed(sources):
-        if source.count >= 4 or (source.count > 1 and source is first):
-            size = 2 if source.count >= 4 else 1
-            plans.insert(0, ((source, size), (source, 0), size))
-    most, found = max(batch.elements for batch in batches), 0
-    for left, right, size in plans:
-        pieces = tuple(source.take(size, skip) for source, skip in (left, right))
-        full = tuple(source.take(size, skip, untrimmed=True) for source, skip in (left, right))
-        # Rows of one micro-batch are cut out of it, since not all that can be cut can be joined.
-        is_one = left[0] is right[0] and left[1] > 0
-        whole = left[0].take(2 * size, 0, untrimmed=True) if is_one else rows.join(full)
-        if whole is None or found == 2:
-            continue
-        found += 1
-        restore, is_trimmed = first.restore, left[0].is_trimmed or right[0].is_trimmed
-        yield Sample(
-            whole=restore(whole),
-            pieces=(restore(pieces[0]), restore(pieces[1])),
-            untrimmed=(restore(full[0]), restore(full[1])) if is_trimmed else None,
-            size=size,
-            is_oversized=2 * size > first.count if not is_trimmed else _elements(whole) > most,
-            is_unusual=size == 1 and first.count > 1,
-            twice=partial(_twice, first, whole, size),
-        )
-    if not found:
-        raise CannotAudit(_UNCUT)
+        first = _Source(batches[0], dim)
+        if first.count > 1:
+            yield first.sample(2 if first.count >= 4 else 1, most)
+        other = _Source(batches[min(1, len(batches) - 1)], dim)
+        if min(first.count, other.count) >= 4 and len(batches) > 1:
+            yield other.sample(2, most)
+        elif sample := first.joined_with(other, min(first.count, other.count, 2), most):
+            yield sample
+        elif other.count > 1 and first.count == 1:
+            yield other.sample(1, most)
+    except UsageError:
+        return
+
+
+def collated_samples(samples: list[Any], collate: Callable[[list[Any]], Any]) -> Iterator[Sample]:
+    """For the micro-batches of `split(samples, collate=...)`, given all their samples in order."""
+    size = 2 if len(samples) >= 4 else 1
+    left, right = samples[:size], samples[size : 2 * size]
+    pieces, twice = (collate(left), collate(right)), lambda side: collate([left, right][side] * 2)
+    yield Sample(collate(left + right), pieces, size, twice, is_oversized=True)
+
+
+def concatenated_samples(batches: Sequence[MicroBatch]) -> Iterator[Sample]:
+    """Two whole micro-batches, for tensors that have different numbers of rows for a sample."""
+    left, right = ([_cut_off(item) for item in batch.peek()] for batch in (batches[0], batches[-1]))
+    structure, shapes = batches[0].structure, batches[0].shapes
+
+    def concatenate(left: list[Any], right: list[Any]) -> Any:
+        pairs = zip(left, right, strict=True)
+        items = [
+            torch.cat(pair) if is_dense(pair[0]) and pair[0].dim() else pair[0] for pair in pairs
+        ]
+        return _tree.unflatten(items, structure)
+
+    size = min((shape[0] for shape in shapes if shape), default=0)
+    others = [(a, b) for a, b in zip(left, right, strict=False) if not is_dense(a)]
+    is_alike = (structure, shapes) == (batches[-1].structure, batches[-1].shapes)
+    if size and is_alike and all(a is b for a, b in others):
+        pieces = _tree.unflatten(left, structure), _tree.unflatten(right, structure)
+        twice = lambda side: concatenate(*[(left, right)[side]] * 2)  # noqa: E731
+        yield Sample(concatenate(left, right), pieces, size, twice, is_oversized=True)
+
+
+def has_one_leading_size(batches: Sequence[MicroBatch]) -> bool:
+    """Whether no tensor with a single row, which `split` takes for a constant, varies."""
+    first, second = batches[0], batches[-1]
+    sizes = {shape[0] for shape in first.shapes if shape}
+    if 1 not in sizes or len(sizes) == 1:
+        return True
+    pairs = zip(first.peek(), second.peek(), strict=False)
+    singles = ((a, b) for a, b in pairs if is_dense(a) and is_dense(b) and a.shape[:1] == (1,))
+    return all(a.shape != b.shape or torch.equal(a, b) for a, b in singles)
 
 
 def is_cut_along_dimension_one(batches: Sequence[MicroBatch]) -> bool:
     """Whether the micro-batches are views of one tensor, which differ only in that dimension."""
-    firsts = [next(filter(is_dense, batch.peek()), None) for batch in batches[:2]]
-    if len(firsts) < 2 or firsts[0] is None or firsts[1] is None:
+    view, other = (
+        next(filter(is_dense, batch.peek()), None) for batch in (batches[0], batches[-1])
+    )
+    if view is None or other is None:
         return False
-    view, whole = firsts[0], base(firsts[0])
-    if view.dim() != whole.dim() or whole is not base(firsts[1]):
+    whole = base(view)
+    if view.dim() != whole.dim() or whole is not base(other):
         return False
     differ = [dim for dim in range(view.dim()) if view.shape[dim] != whole.shape[dim]]
-    return differ == [1] and view.storage_offset() != firsts[1].storage_offset()
+    return differ == [1] and view.storage_offset() != other.storage_offset()
 
 
 class _Source:
@@ -92,38 +116,62 @@ class _Source:
 
     def __init__(self, batch: MicroBatch, dim: int) -> None:
         items, self._dim = [_cut_off(item) for item in batch.peek()], dim
-        self.is_trimmed = bool(batch.trimmed)
+        self._is_trimmed = bool(batch.trimmed)
         self._batch, self._untrimmed = (
-            self.restore(_tree.unflatten(each, batch.structure), contiguous=False)
+            self._swap(_tree.unflatten(each, batch.structure))
             for each in (items, packing.untrimmed(items, batch.origins))
         )
         self.count = rows.count(self._batch)
 
-    def take(self, size: int, skip: int, untrimmed: bool = False) -> Any:
-        """The last `size` samples before the last `skip`. In packed text those are the shortest."""
-        order = list(range(self.count - skip - size, self.count - skip))
-        return rows.cut(self._untrimmed if untrimmed else self._batch, self.count, [size], order)[0]
+    def sample(self, size: int, most: int) -> Sample:
+        """From its last samples, which in packed text are the shortest."""
+        (whole,) = self._last(self._untrimmed, [2 * size])
+        pieces, untrimmed = (
+            self._last(each, [size] * 2) for each in (self._batch, self._untrimmed)
+        )
+        return self._make(whole, pieces, untrimmed if self._is_trimmed else None, size, most)
 
-    def restore(self, batch: Any, contiguous: bool = True) -> Any:
+    def joined_with(self, other: "_Source", size: int, most: int) -> Sample | None:
+        pieces = [each._last(each._batch, [size])[0] for each in (other, self)]
+        untrimmed = [each._last(each._untrimmed, [size])[0] for each in (other, self)]
+        if (whole := rows.join(untrimmed)) is None:
+            return None
+        is_trimmed = self._is_trimmed or other._is_trimmed
+        sample = self._make(whole, pieces, untrimmed if is_trimmed else None, size, most)
+        return replace(sample, is_oversized=sample.is_oversized or 2 * size > self.count)
+
+    def _last(self, batch: Any, sizes: list[int]) -> list[Any]:
+        rest = [self.count - sum(sizes)] * (self.count > sum(sizes))
+        return rows.cut(batch, self.count, rest + sizes)[len(rest) :]
+
+    def _make(
+        self, whole: Any, pieces: list[Any], untrimmed: list[Any] | None, size: int, most: int
+    ) -> Sample:
+        tensors = (item for item in _tree.flatten(whole).items if isinstance(item, Tensor))
+        return Sample(
+            whole=self._swap(whole),
+            pieces=(self._swap(pieces[0]), self._swap(pieces[1])),
+            size=size,
+            twice=partial(self._twice, whole, size),
+            is_oversized=sum(tensor.numel() for tensor in tensors) > most,
+            is_unusual=size == 1 and self.count > 1,
+            untrimmed=None if untrimmed is None else (untrimmed[0], untrimmed[1]),
+        )
+
+    def _twice(self, whole: Any, size: int, side: int) -> Any:
+        order = list(range(side * size, (side + 1) * size)) * 2
+        return self._swap(rows.cut(whole, 2 * size, [2 * size], order)[0])
+
+    def _swap(self, batch: Any) -> Any:
         """Swap the samples' dimension with dimension 0, in either direction."""
-
-        def swap(x: Tensor) -> Tensor:
-            swapped = x.transpose(0, self._dim) if x.dim() > self._dim else x
-            return swapped.contiguous() if contiguous else swapped
-
-        return _tree.map_tensors(swap, batch) if self._dim else batch
-
-
-def _twice(source: _Source, whole: Any, size: int, side: int) -> Any:
-    order = list(range(side * size, (side + 1) * size)) * 2
-    return source.restore(rows.cut(whole, 2 * size, [2 * size], order)[0])
+        if not self._dim:
+            return batch
+        return _tree.map_tensors(
+            lambda x: x.transpose(0, 1).contiguous() if x.dim() > 1 else x, batch
+        )
 
 
 def _cut_off(item: Any) -> Any:
     """The audit's backward passes must not reach the leaf that stands in for an input."""
     is_trainable = isinstance(item, Tensor) and item.requires_grad
     return item.detach().requires_grad_() if is_trainable else item
-
-
-def _elements(batch: Any) -> int:
-    return sum(item.numel() for item in _tree.flatten(batch).items if isinstance(item, Tensor))

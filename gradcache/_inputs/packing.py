@@ -2,21 +2,26 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradcache import _tree
-from gradcache._errors import UsageError
-from gradcache._inputs import rows
-from gradcache._torch.tensors import as_plain_tensors
+from gradcache._errors import InexactError, UsageError
+from gradcache._inputs import order, rows
+from gradcache._inputs.adapters import flat_text, positions
+from gradcache._inputs.order import refuse_lost_order as refuse_lost_order
+from gradcache._torch.tensors import as_plain_tensors, is_plain
 
 MASK = "attention_mask"
 _TOKEN_KEYS = {MASK, "input_ids", "token_type_ids", "position_ids", "inputs_embeds"}
+_CHANCE = 1e-3  # Below this, equal values under the padding are no coincidence.
 _COPIES = {"to", "cpu", "cuda", "pin_memory", "clone", "contiguous", "detach"}
 _COPIES |= {"long", "int", "bool"}
+_METADATA = {"shape", "size", "dim", "ndim", "numel", "nbytes", "stride", "dtype", "device"}
+_METADATA |= {"layout", "requires_grad", "__len__", "__hash__", "__repr__", "_version"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +34,16 @@ class Origin:
     width: int = 0  # Before trimming.
     trimmed_width: int = 0
     padding: Any = 0  # What was trimmed off.
+    dim: int = 1  # The dimension that was trimmed.
+    note: order.Note | None = None
+    sums: Tensor | None = None  # A checksum of each row, which shows a reordering in place.
 
     def __reduce__(self) -> Any:  # A copy need not bring the whole batch along.
-        return Origin, (None, self.key, self.rows, self.width, self.trimmed_width, self.padding)
+        return Origin, (None, *(getattr(self, field.name) for field in fields(self)[1:]))
 
 
 class Packed(Tensor):
-    """A trimmed tensor that knows its origin, and hands that on to its copies.
+    """A tensor of sorted rows that knows its origin, and hands that on to its copies.
 
     Without it the loss would see sorted rows. So it must survive `.to(device)` and a new container.
     """
@@ -52,8 +60,15 @@ class Packed(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with as_plain_tensors():
             result = func(*args, **(kwargs or {}))
-            origin = origin_of(args[0]) if getattr(func, "__name__", "") in _COPIES else None
-            return result if origin is None else Packed.of(result, origin)
+            name = getattr(func, "__name__", "")
+            name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+            if name in _COPIES and args and (origin := origin_of(args[0])):
+                return Packed.of(result, origin)
+            if name not in _METADATA and not name.startswith("is_"):
+                for origin in _origins((args, kwargs)):
+                    if origin.note is not None:
+                        origin.note.touch()
+            return result
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
@@ -63,25 +78,61 @@ def origin_of(leaf: Any) -> Origin | None:
     return getattr(leaf, "origin", None) if type(leaf) is Packed else None
 
 
+def has_padded_text(batch: Any) -> bool:
+    return next(_encodings(batch), None) is not None
+
+
 def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
     total = rows.count(batch)
     encodings = list(_encodings(batch))
     if not encodings:
         raise UsageError(
             f"split(tokens=...) takes lengths from a [rows, length] tensor under the key '{MASK}', "
-            "and found none. Tokenize with `padding=True, return_tensors='pt'`, or split by rows."
+            "or from the `cu_seq_lens_q` or `position_ids` of text without padding, and found "
+            "neither. Tokenize with `padding=True, return_tensors='pt'`, or pass tokenized "
+            "samples and `collate=`."
         )
-    lengths = torch.stack([_lengths(encoding[MASK]).cpu() for encoding in encodings], dim=1)
-    order = lengths.sum(1).argsort(descending=True, stable=True)
-    sizes = list(_sizes(lengths[order].tolist(), tokens, most_rows or total))
-    paddings = [_paddings(encoding) for encoding in encodings]
-    pieces = rows.cut(batch, total, sizes, order.tolist())
-    key = time.perf_counter_ns()
-    for index, (piece, members) in enumerate(zip(pieces, order.split(sizes), strict=True)):
-        widths = lengths[members].amax(0).tolist()
-        origin = Origin(batch, key, members.tolist())
-        pieces[index] = _trim(piece, origin, iter(zip(widths, paddings, strict=True)))
+    paddings, is_trimmed = zip(*map(_paddings, encodings), strict=True)
+    masks = (encoding[MASK] for encoding in encodings)
+    own = [_lengths(m if t else torch.ones_like(m)) for m, t in zip(masks, is_trimmed, strict=True)]
+    lengths = torch.stack([each.cpu() for each in own], dim=1)
+    by_length = lengths.sum(1).argsort(descending=True, stable=True)
+    sizes = list(_sizes(lengths[by_length].tolist(), tokens, most_rows or total))
+    pieces = rows.cut(batch, total, sizes, by_length.tolist())
+    key, groups = time.perf_counter_ns(), [each.tolist() for each in by_length.split(sizes)]
+    note = order.take_note(key, groups, encodings[0].get("input_ids"), encodings[0][MASK])
+    constants = set(map(id, _tree.flatten(batch).items))
+    for index, (piece, members) in enumerate(zip(pieces, groups, strict=True)):
+        widths, origin = lengths[members].amax(0).tolist(), Origin(batch, key, members, note=note)
+        trimmed = _trim(piece, origin, iter(zip(widths, paddings, strict=True)), {})
+        pieces[index] = _tag_the_rest(trimmed, origin, constants)
     return pieces
+
+
+def _tag_the_rest(piece: Any, origin: Origin, constants: set[int]) -> Any:
+    """The other tensors are sorted too, and may become a stream of their own, as images do."""
+    items, structure = _tree.flatten(piece)
+    own = (x for x in items if is_plain(x) and id(x) not in constants)
+    tagged = {id(x): Packed.of(x, origin) for x in own if x.shape[:1] == (len(origin.rows),)}
+    return _tree.unflatten([tagged.get(id(item), item) for item in items], structure)
+
+
+def _row_sums(ids: Tensor) -> Tensor:
+    return (ids * torch.arange(1, ids.shape[1] + 1, device=ids.device)).sum(1)
+
+
+def receive(tensor: Tensor, origin: Origin) -> None:
+    """A step has got this packed tensor. Refuse it if its rows were reordered in place."""
+    if origin.note is not None:
+        origin.note.arrive()
+    if origin.sums is None or not (origin.note and origin.note.was_touched()):
+        return
+    now, before = _row_sums(tensor).tolist(), origin.sums.tolist()
+    if now != before and sorted(now) == sorted(before):
+        raise InexactError(
+            "The rows of a micro-batch from split(tokens=...) were reordered in place, so they "
+            f"cannot be put back in the batch's order. {order.REMEDY}"
+        )
 
 
 def _is_encoding(value: Any) -> bool:
@@ -89,6 +140,7 @@ def _is_encoding(value: Any) -> bool:
         isinstance(value, Mapping)
         and isinstance(value.get(MASK), Tensor)
         and value[MASK].dim() == 2
+        and flat_text.read(value, "batch") is None
     )
 
 
@@ -102,19 +154,38 @@ def _encodings(value: Any) -> Iterator[Mapping[str, Any]]:
 
 def _lengths(mask: Tensor) -> Tensor:
     """Up to the last real token. Padding on the left stays: without it, positions would shift."""
-    positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
-    return ((mask != 0) * positions).amax(1).clamp(min=1)
+    places = torch.arange(1, mask.shape[1] + 1, device=mask.device)
+    return ((mask != 0) * places).amax(1).clamp(min=1)
 
 
-def _paddings(encoding: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries to trim, with their padding. A feature may be as wide as the mask by chance."""
-    is_padding, found = encoding[MASK] == 0, {}
+def _paddings(encoding: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The token-level entries with their padding, and whether it is safe to trim them.
+
+    A feature may be as wide as the mask by chance. Trimming it would be wrong, and so would be
+    trimming all but one of the token-level entries. So if one could be either, none is trimmed.
+    """
+    is_padding, found, is_safe = encoding[MASK] == 0, {}, True
     for key, value in encoding.items():
-        if isinstance(value, Tensor) and value.shape[:2] == is_padding.shape:
-            padding = value.detach()[is_padding.to(value.device)].flatten()
-            if key in _TOKEN_KEYS or (padding == padding[:1]).all():
-                found[key] = padding[0].item() if len(padding) else 0
-    return found
+        if not isinstance(value, Tensor) or value.is_sparse:
+            continue
+        value = value.detach().movedim(0, 2) if _token_dim(encoding, key) == 2 else value.detach()
+        if value.shape[:2] != is_padding.shape:
+            continue
+        padding = value[is_padding.to(value.device)].flatten()
+        if key in _TOKEN_KEYS or not len(padding):
+            found[key] = padding[0].item() if len(padding) else 0
+        elif (padding == padding[0]).all():
+            found[key] = padding[0].item()
+            share = (int((value == padding[0]).sum()) - len(padding) + 1) / (
+                value.numel() - len(padding) + 1
+            )
+            is_marked = found[key] == -100 or str(key).endswith(("_mask", "_ids"))
+            is_safe &= is_marked or share ** len(padding) < _CHANCE
+    return found, is_safe
+
+
+def _token_dim(encoding: Mapping[str, Any], key: str) -> int:
+    return 2 if key == positions.KEY and positions.has_axes(encoding) else 1
 
 
 def _sizes(lengths: list[list[int]], tokens: int, most_rows: int) -> Iterator[int]:
@@ -132,18 +203,30 @@ def _sizes(lengths: list[list[int]], tokens: int, most_rows: int) -> Iterator[in
     yield size
 
 
-def _trim(value: Any, origin: Origin, trims: Iterator[tuple[int, dict[str, Any]]]) -> Any:
+def _trim(
+    value: Any, origin: Origin, trims: Iterator[tuple[int, dict[str, Any]]], done: dict[Any, Packed]
+) -> Any:
+    """`done` has the tensors trimmed so far, so that one that appears twice stays one tensor."""
     contents = _tree.contents_of(value)
     if contents is None:
         return value
     keys, children = contents
     if not _is_encoding(value):
-        return _tree.build(type(value), keys, [_trim(child, origin, trims) for child in children])
+        return _tree.build(type(value), keys, [_trim(x, origin, trims, done) for x in children])
     width, paddings = next(trims)
     trimmed = dict(value)
     for key, padding in paddings.items():
-        own = replace(origin, width=value[key].shape[1], trimmed_width=width, padding=padding)
-        trimmed[key] = Packed.of(value[key][:, :width].contiguous(), own)
+        if key not in value:  # A micro-batch without images has no entries for them.
+            continue
+        tensor, dim = value[key], _token_dim(value, key)
+        if (id(tensor), width) not in done:
+            sizes = {"width": tensor.shape[dim], "trimmed_width": width}
+            own = replace(origin, **sizes, padding=padding, dim=dim)
+            short = tensor.narrow(dim, 0, width).contiguous()
+            if key == "input_ids" and short.dim() == 2:
+                own = replace(own, sums=_row_sums(short))
+            done[id(tensor), width] = Packed.of(short, own)
+        trimmed[key] = done[id(tensor), width]
     return _tree.build(type(value), keys, list(trimmed.values()))
 
 
@@ -151,10 +234,11 @@ def untrimmed(items: list[Any], origins: Mapping[int, Origin]) -> list[Any]:
     """A packed micro-batch's items, with their padding put back."""
     items = list(items)
     for position, origin in origins.items():
-        trimmed = items[position]
-        shape = len(trimmed), origin.width, *trimmed.shape[2:]
-        items[position] = trimmed.new_full(shape, origin.padding)
-        items[position][:, : trimmed.shape[1]] = trimmed
+        if origin.width > origin.trimmed_width:
+            trimmed, dim = items[position], origin.dim
+            shape = *trimmed.shape[:dim], origin.width, *trimmed.shape[dim + 1 :]
+            items[position] = trimmed.new_full(shape, origin.padding)
+            items[position].narrow(dim, 0, trimmed.shape[dim]).copy_(trimmed)
     return items
 
 

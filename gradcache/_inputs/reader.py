@@ -1,6 +1,6 @@
 """Reads the user's micro-batches once, and keeps them for the replay."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from operator import length_hint
 from typing import Any
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._errors import UsageError
-from gradcache._inputs.packing import Origin, Packed, origin_of, untrimmed
+from gradcache._inputs import subclasses
+from gradcache._inputs.aliases import refuse_write_to_shared_memory
+from gradcache._inputs.packing import Origin, Packed, origin_of, receive, untrimmed
 from gradcache._inputs.refills import without_refills
 from gradcache._memory.stash import Stash, Stored
 from gradcache._torch import cudagraphs
@@ -28,6 +30,7 @@ class MicroBatch:
     def _hold(self, items: list[Any], origins: dict[int, Origin]) -> None:
         self._items, self.origins = items, origins  # Origins are those of its packed items.
         self._arrived: list[Any] | None = None
+        self._labels: dict[Stored, Callable[[Tensor], Tensor]] = {}  # For stored subclasses.
         self.shapes = tuple(
             [x.shape for x in self._items if isinstance(x, Tensor) and not x.is_nested]
         )
@@ -47,6 +50,7 @@ class MicroBatch:
         if Stored not in map(type, self._items):
             return self._items
         loaded = {item: item.load() for item in self._items if type(item) is Stored}
+        loaded |= {item: attach(loaded[item]) for item, attach in self._labels.items()}
         return [loaded[item] if type(item) is Stored else item for item in self._items]
 
     def peek(self) -> list[Any]:
@@ -74,16 +78,24 @@ class MicroBatch:
         stored: dict[int, Stored] = {}
         for item in self._items:
             is_data = isinstance(item, Tensor) and not item.requires_grad and id(item) not in stored
-            if is_data and (type(item) is Tensor if item.is_cpu else has_device):
+            if is_data and subclasses.is_labelled(item) and (item.is_cpu or has_device):
+                stored[id(item)] = stash.put(subclasses.plain(item), compact=False)
+                self._labels[stored[id(item)]] = subclasses.label_of(item)
+            elif is_data and (type(item) is Tensor if item.is_cpu else has_device):
                 stored[id(item)] = stash.put(item, compact=False)
         # The next `load` takes the originals, rather than fetch what was just put away.
         self._arrived, self._items = self._items, [stored.get(id(x), x) for x in self._items]
+
+    def note_write(self, inputs: list[Any]) -> None:
+        """The model has written to some of these copies of its items."""
+        if len(self.shapes) > 1:
+            refuse_write_to_shared_memory(self._items, inputs, self.structure)
 
     def drop_originals(self) -> None:
         self._arrived = None
 
     def release(self) -> None:
-        self._items = []
+        self._items, self._labels = [], {}
 
 
 class Reader:
@@ -97,6 +109,8 @@ class Reader:
         self.batches: list[MicroBatch] = []  # Those read so far.
         self.proxies: dict[Tensor, Tensor] = {}
         self.is_in_memory = isinstance(source, (list, tuple, range))
+        self.is_in_order = getattr(source, "is_in_order", False)  # As `split` by rows says.
+        self.doubt: str | None = getattr(source, "doubt", None)  # About how `split` read a list.
         self._length = length_hint(source)
         if cudagraphs.in_use() and self.is_in_memory:
             source = cudagraphs.rescue_inputs(source)
@@ -131,12 +145,18 @@ class Reader:
 
     def _record(self, given: Any) -> MicroBatch:
         flat, origins = _tree.flatten(given), {}
+        plain: dict[int, tuple[Tensor, Tensor]] = {}  # A tensor that appears twice stays one.
         for position, item in enumerate(flat.items):
             if type(item) is Packed and (origin := origin_of(item)):
                 origins[position] = origin
-                flat.items[position] = item = item.as_subclass(Tensor)
+                _, item = plain.setdefault(id(item), (item, item.as_subclass(Tensor)))
+                flat.items[position] = item
+                receive(item, origin)
             if isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled():
                 flat.items[position] = self.proxies.setdefault(item, item.detach().requires_grad_())
+        if origins:  # Those of the text. The others matter only if nothing else has the order.
+            of_text = {position: origin for position, origin in origins.items() if origin.width}
+            origins = of_text or dict([origins.popitem()])
         if self.batches and bool(origins) != bool(self.batches[0].origins):
             raise UsageError(
                 "Only some micro-batches come from split(tokens=...), so the order of the rows is "

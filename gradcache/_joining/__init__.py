@@ -9,6 +9,7 @@ from gradcache._cache.cache import Cache
 from gradcache._cache.column import Column
 from gradcache._cache.layout import Layout
 from gradcache._errors import UsageError, warn_once
+from gradcache._inputs.order import refuse_lost_order
 from gradcache._inputs.packing import original_order
 from gradcache._joining import rules
 from gradcache._joining.form import Form
@@ -21,6 +22,11 @@ Forms = Mapping[int, Sequence[Form]]  # For each position, the forms that fit. T
 def find_layouts(tower: Tower, cache: Cache, forms: Forms | None) -> dict[int, Layout]:
     """A layout for each tensor that the tower has returned, by its position among the items."""
     layouts = rules.layouts(tower, cache) if forms is None else _measured(tower, cache, forms)
+    if not (tower.batches[0].origins or tower.reader.is_in_order):
+        for position, layout in layouts.items():
+            if layout.kind == "rows":
+                sizes = [shape[layout.dim] for shape in cache.columns[position].shapes]
+                refuse_lost_order(sizes, tower.batches)
     tower.wait_for_other_ranks()
     return layouts
 

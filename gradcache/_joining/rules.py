@@ -30,7 +30,7 @@ def layouts(tower: Tower, cache: Cache) -> dict[int, Layout]:
     found = {}
     for position, column in cache.columns.items():
         if column in shared:
-            found[position] = Layout(is_shared=True)
+            found[position] = Layout("shared")
         elif batches[0].origins:
             found[position] = _unpacked(column, batches, untrimmed.get(position))
         else:

@@ -1,7 +1,7 @@
 """`verify`: run `step` and plain autograd side by side, and explain any difference."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from gradcache._errors import GradCacheError, InexactError, NonFiniteError
 from gradcache._options import Models, Options
 from gradcache._precision import tolerance
 from gradcache._ranks.communicator import alone
-from gradcache._verify.mixing import mixes_samples
 from gradcache._verify.report import Report, compare
 from gradcache._verify.trial import Trial
 
@@ -21,11 +20,6 @@ from gradcache._verify.trial import Trial
 FLOAT64_TOLERANCE = 1e-6
 
 FULL, IN_ORDER = "the full batch", "the same micro-batches with their graphs kept"
-MIXING = (
-    "the model mixes the samples of a batch, so a sample's output depends on its micro-batch. Look "
-    "for a mean, a maximum or attention over dimension 0, hand-written normalisation, a wrong "
-    "`batch_first`, or padding that is not masked. Move what needs the batch into the loss."
-)
 MICRO = 'batch_norm="micro" normalises each micro-batch on its own. Use "exact".'
 BACKWARD = (
     "the backward pass is not a sum over micro-batches. Look for a hook or a custom autograd "
@@ -40,15 +34,30 @@ QUIET = "Random layers were switched off, and other draws fixed, for this compar
 STOPPED = (
     "A stop-gradient, such as `.detach()`, also differs from finite differences, and is no fault."
 )
+ALSO_QUIET = "With random layers off and other draws fixed, it also equals the full batch."
+TRIMMING = (
+    " Trimming may be the cause too: split(tokens=...) removes padding, which the model or the "
+    "loss may read. Compare with a split by rows."
+)
+ORDER = (
+    " Or the micro-batches have lost the order of `whole`, as those of split(tokens=...) do when "
+    "their tensors are replaced."
+)
 NOT_FULL = (
-    "Not compared with one call on the full batch: the micro-batches cannot be joined, or the "
-    "model is random or stateful even in eval mode. Such a comparison sees more."
+    "Not compared with one call on the full batch. If the micro-batches cannot be joined, pass "
+    "that batch as `whole=`. A model that changes its buffers, or is random even in eval mode, "
+    "cannot be compared with it."
 )
 STATE = "the replay differs from the first pass. Look for Python state that each forward changes."
 
 
 def verify(
-    model: Models, batches: Iterable[Any], loss_fn: Callable[..., Tensor], **options: Any
+    model: Models,
+    batches: Iterable[Any],
+    loss_fn: Callable[..., Tensor],
+    *,
+    whole: Any = None,
+    **options: Any,
 ) -> Report:
     """Compare `step` with plain autograd, on a batch small enough for plain autograd.
 
@@ -56,16 +65,22 @@ def verify(
     Both sides run again in float64 where the model allows it, which tells rounding from a fault.
     It involves no other rank.
 
+    Args:
+        whole: The full batch, or with towers one for each. It is needed only where the
+            micro-batches cannot be joined.
+
     Returns:
-        A report. `.ok` is the verdict; printing it lists every parameter and buffer.
+        A report. `.ok` says that no fault was found, and `.conclusive` that the full batch was
+        compared. Printing it lists every parameter and buffer.
 
     >>> from gradcache import split
     >>> batches = split(torch.randn(8, 4), 2)
     >>> verify(torch.nn.Linear(4, 3), batches, lambda z: (z @ z.T).logsumexp(1).mean()).ok
     True
     """
-    with alone():
-        return _verify(Trial(Arguments(model, batches, loss_fn, Options.of(options))))
+    arguments = Arguments(model, batches, loss_fn, Options.of(options))
+    with alone(), arguments.explaining_slips():
+        return _verify(Trial(arguments, whole))
 
 
 def _verify(trial: Trial) -> Report:
@@ -86,53 +101,54 @@ def _verify(trial: Trial) -> Report:
         )
         return report
     precise.as_given = report.errors
+    precise.cause = precise.cause or report.refusal
     return precise
 
 
 def _judge(trial: Trial, allowed: float) -> Report:
+    """Compare, and take the cause of any fault from the audit."""
     if trial.dtypes <= {torch.float64, torch.complex128}:
         allowed = FLOAT64_TOLERANCE
+    finding = trial.audit()
+    with trial.unchecked() if finding else nullcontext():  # So that there is a gradient to show.
+        report = _compare(trial, allowed)
+    if finding and trial.is_checked:
+        report.cause = report.refusal = f"`step` refuses this model. {finding}"
+    elif finding and (report.faults or not report.conclusive):
+        report.cause = finding
+    if not (report.conclusive or report.cause):
+        report.notes.append(NOT_FULL)
+    return report
+
+
+def _compare(trial: Trial, allowed: float) -> Report:
+    """With the full batch if possible, and otherwise with the best reference that there is."""
     if (report := _against_full_batch(trial, allowed)) is not None:
         return report
-
-    if trial.has_pooled_statistics:
-        return _judge_random_with_batch_norm(trial, allowed)
-
-    in_order = trial.in_order()
-    report = Report(IN_ORDER, compare(trial.step(), in_order), allowed)
+    if trial.has_pooled_statistics:  # Plain autograd cannot draw the same masks and pool too.
+        trial.step()  # It may refuse.
+        quiet = _without_randomness(trial, allowed)
+        return _against_slope(trial, allowed) if quiet is None else quiet
+    report = Report(IN_ORDER, compare(trial.step(), trial.in_order()), allowed)
     if report.faults:
         report.cause = STATE
         return report
     # That reference shares the micro-batches, so it cannot show what cutting the batch changes.
     quiet = _without_randomness(trial, allowed)
     if quiet is not None and not quiet.ok:
-        quiet.notes.append(QUIET)
         return quiet
-    if trial.has_micro_statistics:
-        report.cause = MICRO
-    elif mixes_samples(trial, allowed, in_order.is_stateful):
-        report.cause = MIXING
-    if quiet is None:
-        report.notes.append(NOT_FULL)
+    report.conclusive = quiet is not None
+    report.notes += [ALSO_QUIET] * report.conclusive
+    report.cause = MICRO if trial.has_micro_statistics else None
     return report
 
 
-def _judge_random_with_batch_norm(trial: Trial, allowed: float) -> Report:
-    """Here plain autograd has no way to draw the same masks and pool the statistics too."""
-    trial.step()  # It may refuse.
-    report = _without_randomness(trial, allowed)
-    if report is not None:
-        report.notes.append(QUIET)
-        return report
-    report = Report(
-        "finite differences of its own loss", {"slope": trial.slope_error()}, allowed**0.5
-    )
-    report.notes.append(NOT_FULL)
+def _against_slope(trial: Trial, allowed: float) -> Report:
+    errors = {"slope": trial.slope_error()}
+    report = Report("finite differences of its own loss", errors, allowed**0.5)
     if report.faults:
         report.cause = BACKWARD
         report.notes.append(STOPPED)
-    elif mixes_samples(trial, allowed, is_stateful=True):
-        report.cause = MIXING
     return report
 
 
@@ -140,11 +156,10 @@ def _without_randomness(trial: Trial, allowed: float) -> Report | None:
     with trial.without_dropout():
         report = _against_full_batch(trial, allowed)
         if report is None:
-            with (
-                suppress(RuntimeError),
-                FixedDraws(trial.random),
-            ):  # A constant matrix has no inverse, say.
+            with suppress(RuntimeError), FixedDraws(trial.random):  # A constant may be singular.
                 report = _against_full_batch(trial, allowed)
+    if report is not None:
+        report.notes.append(QUIET)
     return report
 
 
@@ -153,13 +168,13 @@ def _against_full_batch(trial: Trial, allowed: float) -> Report | None:
     full = trial.full_batch()
     if full is None or full.is_random or full.is_stateful or not full.loss.isfinite().all():
         return None
-    report = Report(FULL, compare(trial.step(), full), allowed)
+    report = Report(FULL, compare(trial.step(), full), allowed, conclusive=True)
     if not report.faults:
         return report
     if trial.has_micro_statistics:
         report.cause = MICRO
-    elif mixes_samples(trial, allowed, is_stateful=False):
-        report.cause = MIXING
+    elif report.errors["loss"] <= allowed:
+        report.cause = BACKWARD
     else:
-        report.cause = BACKWARD if report.errors["loss"] <= allowed else FORWARD
+        report.cause = FORWARD + TRIMMING * trial.is_packed + ORDER * trial.was_given_whole
     return report

@@ -20,6 +20,8 @@ class Report:
     cause: str | None = None
     notes: list[str] = field(default_factory=list)
     as_given: dict[str, float] = field(default_factory=dict)  # If `errors` are float64's.
+    conclusive: bool = False  # Whether one call on the full batch was compared.
+    refusal: str | None = None  # The cause, if it is that `step` refuses the model.
 
     @property
     def ok(self) -> bool:
@@ -34,7 +36,8 @@ class Report:
 
     def __repr__(self) -> str:
         if self.ok:
-            verdict = f"OK: step equals plain autograd on {self.reference}, up to rounding."
+            start = "OK" if self.conclusive else "INCONCLUSIVE, though so far OK"
+            verdict = f"{start}: step equals plain autograd on {self.reference}, up to rounding."
         elif self.faults:
             verdict = (
                 f"NOT OK: {len(self.faults)} of {len(self.errors)} values differ from plain "
@@ -51,7 +54,7 @@ class Report:
         return "\n".join([*lines, *self._table()])
 
     def _table(self) -> list[str]:
-        if not self.errors:
+        if not (self.errors if self.ok else self.faults):  # Equal values explain no fault.
             return []
         width, faults = max(map(len, [*self.errors, "relative error"])), set(self.faults)
         columns = {"as given": self.as_given or self.errors}

@@ -1,9 +1,9 @@
 """Runs of one model and batch in several ways, each undone afterwards."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from gradcache import _tree
 from gradcache._arguments import Arguments
 from gradcache._assembly import Assembly
-from gradcache._cache.cache import Cache
+from gradcache._audit import RefusedByAudit
 from gradcache._cache.column import out_of_autocast
 from gradcache._calling import call_loss
+from gradcache._errors import UsageError
 from gradcache._inputs import rows
 from gradcache._inputs.packing import origin_of, whole_batch
 from gradcache._inputs.refills import without_refills
-from gradcache._inputs.splitting import AutoSplit, split
+from gradcache._inputs.splitting import AutoSplit, MicroBatches, split
 from gradcache._joining import find_layouts
 from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
 from gradcache._state.buffers import TensorCopies
@@ -26,7 +27,6 @@ from gradcache._state.snapshot import in_modes
 from gradcache._stepping import take_step
 from gradcache._torch.autograd import clock
 from gradcache._torch.modules import BatchNorm, power_iteration_vectors
-from gradcache._tower import Tower
 from gradcache._transaction import Transaction, open_transaction
 from gradcache._verify import float64
 
@@ -45,14 +45,19 @@ class Outcome:
 class Trial:
     """The model, the loss and the micro-batches that `verify` was given."""
 
-    def __init__(self, given: Arguments) -> None:
+    def __init__(self, given: Arguments, whole: Any) -> None:
         # A scaler would only multiply both sides.
         self._arguments = given._replace(options=replace(given.options, scaler=None))
         towers, pools = given.streams(), given.options.pools_statistics
-        self.streams = [[_cut_off(batch) for batch in _read(tower.batches)] for tower in towers]
+        self.streams = [_converted(_read(tower.batches), _cut_off) for tower in towers]
+        self.is_checked, self.was_given_whole = given.options.check, whole is not None
+        self.is_packed = any(map(origin_of, _tree.flatten([*map(list, self.streams)]).items))
+        self._wholes = _converted(_each_whole(whole, given), _cut_off)
         parts = self._assemble(self.streams, batch_norm="micro")
         self.device = parts.towers[0].encoder.device or torch.device("cpu")
-        tensors = (x for x in _tree.flatten(self.streams).items if isinstance(x, Tensor))
+        tensors = (
+            x for x in _tree.flatten([*map(list, self.streams)]).items if isinstance(x, Tensor)
+        )
         self.modules, self.random = parts.state.modules, parts.state.random
         self.leaves = [*parts.state.weights, *(x for x in tensors if x.requires_grad)]
         self._norms = [module for module in self.modules if isinstance(module, BatchNorm)]
@@ -70,6 +75,27 @@ class Trial:
     def step(self) -> Outcome:
         with self.undone(self.streams):
             return self._outcome(self._take_step())
+
+    def audit(self) -> str | None:
+        """What the audit finds wrong with the models, if anything."""
+        with self.undone(
+            self.streams, batch_norm=self._arguments.options.batch_norm, check=True
+        ) as (parts, _):
+            try:
+                for tower in parts.towers:
+                    tower.read_all(parts.kept)
+            except RefusedByAudit as refusal:
+                return str(refusal)
+        return None
+
+    @contextmanager
+    def unchecked(self) -> Iterator[None]:
+        given = self._arguments
+        self._arguments = given._replace(options=replace(given.options, check=False))
+        try:
+            yield
+        finally:
+            self._arguments = given
 
     def slope_error(self) -> float:
         """How far the loss's slope along `step`'s gradient is from what that gradient says."""
@@ -92,7 +118,10 @@ class Trial:
 
     def full_batch(self) -> Outcome | None:
         """Plain autograd on the joined micro-batches, if they can be joined."""
-        joined = [join(stream) for stream in self.streams]
+        joined = [
+            join(stream) if whole is None else whole
+            for stream, whole in zip(self.streams, self._wholes, strict=True)
+        ]
         return (
             None if any(batch is None for batch in joined) else self._plain([[b] for b in joined])
         )
@@ -100,7 +129,7 @@ class Trial:
     def _plain(self, streams: list[list[Any]]) -> Outcome:
         with self.undone(streams) as (parts, transaction):
             random, before, began = parts.state.random.capture(), self.state_buffers(), clock()
-            outputs = tuple(map(plain_output, parts.towers, parts.caches, repeat(transaction)))
+            outputs = tuple(_plain_output(parts, transaction, i) for i in range(len(streams)))
             is_random, after = parts.state.random.capture() != random, self.state_buffers()
             loss_fn, has_towers = self._arguments.loss_fn, self._arguments.has_towers
             loss = call_loss(loss_fn, outputs if has_towers else outputs[0])
@@ -112,14 +141,16 @@ class Trial:
                 backward.through_loss(loss, None)
                 backward.through_inputs()
             statistics.restore()
-            is_stateful = not are_equal(before, after)
+            is_stateful = not _are_equal(before, after)
             return replace(self._outcome(loss), is_random=is_random, is_stateful=is_stateful)
 
     @contextmanager
-    def undone(self, streams: list[list[Any]]) -> Iterator[tuple[Assembly, Transaction]]:
+    def undone(
+        self, streams: list[list[Any]], **options: Any
+    ) -> Iterator[tuple[Assembly, Transaction]]:
         """Start from no gradients, and undo more than a rollback does: weights and attributes."""
         with torch.enable_grad(), ExitStack() as stack:
-            parts = self._assemble(streams, batch_norm="micro")
+            parts = self._assemble(streams, **{"batch_norm": "micro", **options})
             trainable = dict.fromkeys(leaf for leaf in self.leaves if leaf.requires_grad)
             opened = open_transaction(parts.state, parts.ranks, diverted=trainable, undo=True)
             transaction = stack.enter_context(opened)
@@ -133,18 +164,21 @@ class Trial:
 
     @contextmanager
     def in_float64(self) -> Iterator[None]:
-        leaves, streams = self.leaves, self.streams
+        leaves, streams, wholes = self.leaves, self.streams, self._wholes
         try:
             with float64.converted(self.modules, leaves) as self.leaves:
-                self.streams = [[_tree.map_tensors(float64.double, b) for b in s] for s in streams]
+                self.streams = [_converted(stream, float64.double) for stream in streams]
+                self._wholes = _converted(wholes, float64.double)
                 with torch.autocast(self.device.type, enabled=False):
                     yield
         finally:
-            self.leaves, self.streams = leaves, streams
+            self.leaves, self.streams, self._wholes = leaves, streams, wholes
 
     def _assemble(self, streams: list[list[Any]], **overrides: Any) -> Assembly:
         options = replace(self._arguments.options, **overrides)
-        return Assembly(self._arguments.with_streams(streams)._replace(options=options))
+        return Assembly(
+            self._arguments.with_streams(streams)._replace(options=options), remembers_audit=False
+        )
 
     def _take_step(self) -> Tensor:
         """A graph made before the call is kept, because the other runs and the user need it."""
@@ -174,15 +208,17 @@ class Trial:
         return Outcome(loss.detach(), grads, buffers)
 
 
-def plain_output(tower: Tower, cache: Cache, transaction: Transaction) -> Any:
+def _plain_output(parts: Assembly, transaction: Transaction, index: int) -> Any:
     """A tower's joined output, with every micro-batch's graph kept."""
+    tower, cache, audit = parts.towers[index], parts.caches[index], parts.audits[index]
     tower.begin(transaction.snapshot())
     calls = []
-    for batch, inputs in tower.load(tower.reader.read(put_away=False)):
+    for batch, inputs in tower.load(tower.read_all(parts.kept)):
         calls.append(tower.first_call(batch, inputs))
         cache.add(calls[-1])
     joined = list(calls[-1].items)
-    for position, layout in find_layouts(tower, cache, None).items():
+    layouts = audit.layouts(tower, cache) if audit else find_layouts(tower, cache, None)
+    for position, layout in layouts.items():
         joined[position] = out_of_autocast(layout.join([call.items[position] for call in calls]))
     return _tree.unflatten(joined, cache.structure)
 
@@ -194,15 +230,34 @@ def join(stream: list[Any]) -> Any:
     return whole_batch(stream)
 
 
-def are_equal(left: list[Tensor], right: list[Tensor]) -> bool:
+def _are_equal(left: list[Tensor], right: list[Tensor]) -> bool:
     return len(left) == len(right) and all(map(torch.equal, left, right))
 
 
 def _read(source: Any) -> Any:
     """The batch fits, so an automatic size would leave nothing to verify."""
-    return split(source.batch, 2) if isinstance(source, AutoSplit) else without_refills(source)
+    if isinstance(source, AutoSplit):
+        return split(source.batch, 2, collate=source.collate)
+    return source if isinstance(source, MicroBatches) else list(without_refills(source))
 
 
-def _cut_off(batch: Any) -> Any:
+def _each_whole(whole: Any, given: Arguments) -> list[Any]:
+    if not given.has_towers or whole is None:
+        return [whole] * (len(given.model) if given.has_towers else 1)
+    if not isinstance(whole, (tuple, list)) or len(whole) != len(given.model):
+        raise UsageError(
+            f"With {len(given.model)} towers, `whole` must be a tuple with the full batch of each."
+        )
+    return list(whole)
+
+
+def _converted(batches: list[Any], convert: Callable[[Tensor], Tensor]) -> list[Any]:
+    """A copy of the list, which keeps what `split` has noted on it."""
+    converted = copy.copy(batches)
+    converted[:] = [_tree.map_tensors(convert, batch) for batch in batches]
+    return converted
+
+
+def _cut_off(tensor: Tensor) -> Tensor:
     """Backward passes must not reach, and free, the graph that made an input."""
-    return _tree.map_tensors(lambda x: x.detach().requires_grad_() if x.requires_grad else x, batch)
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor

@@ -150,7 +150,9 @@ def test_a_fault_in_the_replay_is_undone():
     model, x = mlp(Apply(update_in_place, {"mean": data(6)})), data(8, 4)
     coupled(model(x)).backward()
     fault = Fault(9, KeyboardInterrupt())
-    loss = cached_loss(model, split(x, 2), coupled, forward=lambda m, x: fault.watch(m(x)))
+    loss = cached_loss(
+        model, split(x, 2), coupled, forward=lambda m, x: fault.watch(m(x)), check=False
+    )
     before = [tensor.clone() for tensor in (model[0].weight.grad, model[1].mean)]
     with pytest.raises(KeyboardInterrupt):
         loss.backward()

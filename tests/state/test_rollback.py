@@ -36,7 +36,7 @@ def test_sparse_gradients_are_restored():
     model(ids[:2]).sum().backward()
     before, fault = model.weight.grad.to_dense(), Fault(5, ValueError())
     with pytest.raises(ValueError):
-        step(model, split(ids, 2), coupled, forward=lambda m, x: fault.watch(m(x)))
+        step(model, split(ids, 2), coupled, forward=lambda m, x: fault.watch(m(x)), check=False)
     assert torch.equal(model.weight.grad.to_dense(), before)
 
 
