@@ -36,7 +36,7 @@ def check_stream(batches: Any, name: str) -> None:
             raise UsageError(_STREAMS.format(name=name, count=len(batches)))
         if _are_streams(batches, (MicroBatches,)):
             warn(_STREAMS.format(name=name, count=len(batches)))
-        elif _are_few_tensors(batches) and len(set(map(id, batches))) == 1:
+        elif _are_few_tensors(batches) and _is_one_tensor_repeated(batches):
             warn(_PARTS.format(name=name, count=len(batches)))
     elif isinstance(batches, TensorDataset):
         warn(_SAMPLES.format(name=name))
@@ -53,9 +53,13 @@ def explain_failure(batches: Any, name: str) -> str | None:
     if _are_few_tensors(batches):
         forms = {(len(x.shape), x.dtype) for x in batches}
         is_pair = type(batches) is tuple and len({tuple(x.shape) for x in batches}) > 1
-        if len(forms) > 1 or is_pair or len(set(map(id, batches))) == 1:
+        if len(forms) > 1 or is_pair or _is_one_tensor_repeated(batches):
             return _PARTS.format(name=name, count=len(batches))
     return None
+
+
+def _is_one_tensor_repeated(batches: Any) -> bool:
+    return type(batches) is tuple and len(set(map(id, batches))) == 1
 
 
 def _are_streams(batches: Any, kinds: tuple[type, ...]) -> bool:

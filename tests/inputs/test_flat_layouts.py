@@ -149,6 +149,16 @@ def test_captions_that_repeat_a_word_are_not_placeholders(images):
     assert [len(piece["pixel_values"]) for piece in split(batch, 1)] == [1, 1]
 
 
+def test_images_that_are_padded_for_each_row_are_rows():
+    batch = {**prompts([[(IMAGE, 4)] * 2, []]), "pixel_values": data(2, 2, 3, 4, 4)}
+    assert [len(piece["pixel_values"]) for piece in split(batch, 1)] == [1, 1]
+
+
+def test_a_padded_prompt_that_all_images_share_is_a_constant():
+    batch = {"input_ids": torch.tensor([[5, 6, *[0] * 16]]), "pixel_values": data(4, 3, 4, 4)}
+    assert [len(piece["pixel_values"]) for piece in split(batch, 2)] == [2, 2]
+
+
 def test_images_whose_owner_is_unknown_are_refused():
     batch = {**prompts([[], [], [], []]), "pixel_values": data(6, 3, 4, 4)}
     with pytest.raises(GradCacheError, match=r"whose each one is.*collate="):

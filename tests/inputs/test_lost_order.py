@@ -52,7 +52,11 @@ def test_computed_micro_batches_are_refused_every_time(change, size):
     for _ in range(2):
         with pytest.raises(GradCacheError, match="in `forward=`"):
             step(table(), pieces, coupled, forward=pooled)
-    assert not verify(table(), pieces, coupled, forward=pooled).ok
+
+
+def test_verify_refuses_them_too():
+    pieces = each(CHANGES["padded"], split(text(), tokens=24))
+    assert "order is lost" in str(verify(table(), pieces, coupled, forward=pooled))
 
 
 def test_they_are_refused_after_other_steps_and_among_other_micro_batches():

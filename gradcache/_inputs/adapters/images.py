@@ -101,6 +101,9 @@ def _counts(
     if ids is None or ids.dim() != 2 or not ids.numel():
         return [1] * images if is_flat else None
     lengths = list(text.lengths) if text and text.lengths else [ids.shape[1]] * len(ids)
+    is_stack = kind is KINDS[0] and len(batch[kind.pixels].shape) > 4 and "image_sizes" not in batch
+    if is_stack and images == len(lengths):  # Each row holds its own images, padded to one number.
+        return None
     if len(lengths) == 1:  # One text with its images, or a prompt that all images share.
         return (
             [images] if placeholders.find(batch, lengths, grid, images, kind.token_type) else None

@@ -32,18 +32,23 @@ def find(
     types = arrays.integers(batch.get("mm_token_type_ids"))
     if is_typed := types is not None and types.shape == ids.shape:
         is_real &= torch.as_tensor(types) == token_type
-    runs, edges = _runs(ids, is_real, lengths, has_mask)
+    table = _runs(ids, is_real, lengths)
+    if not len(table):
+        return set()
+    ends = int(table[:, 0].min()), int(table[:, 0].max())
+    fillers = _fillers(table, may_be_padded=not has_mask and len(ids) == len(lengths))
     fits: dict[int, set[tuple[int, ...]]] = defaultdict(set)
-    for token, own in runs.items():
+    for token in _candidates(table, grid, is_typed):
+        own = [Run(*run) for run in table[table[:, 0] == token, 1:].tolist()]
         total = sum(run.length for run in own)
         if grid is not None:
             ways = _by_grid(own, grid, total)
         else:
             # Text beside one image for each row, or one for all, is usually just text. So the
             # token must look special: repeated often, or numbered apart from the words.
-            is_apart = token in (min(runs), max(runs)) and total >= 4
-            is_special = is_apart or total >= max(_MANY, 4 * images)
-            is_likely = token not in edges and (is_special or images not in (1, len(lengths)))
+            is_special = (token in ends and total >= 4) or total >= max(_MANY, 4 * images)
+            is_plausible = len(lengths) > 1 and images not in (1, len(lengths))
+            is_likely = token not in fillers and (is_special or is_plausible)
             ways = _by_runs(own, images, total, is_typed) if is_typed or is_likely else iter(())
         for sizes in ways:
             if (counts := _owners(own, sizes, len(lengths))) is not None:
@@ -52,30 +57,39 @@ def find(
     return fits[max(fits)] if fits else set()
 
 
-def _runs(
-    ids: Tensor, is_real: Tensor, lengths: list[int], has_mask: bool
-) -> tuple[dict[int, list[Run]], set[int]]:
-    """Each token's runs, and the tokens that fill a whole row or may be unmasked padding."""
+def _runs(ids: Tensor, is_real: Tensor, lengths: list[int]) -> Tensor:
+    """A row for each run of real tokens: the token, the sample and the length."""
     samples = torch.repeat_interleave(torch.tensor(lengths))
     tokens = ids.flatten().long().where(is_real.flatten(), -1)
     starts = torch.ones_like(tokens, dtype=torch.bool)
     starts[1:] = (tokens.diff() != 0) | (samples.diff() != 0)
     sizes = starts.cumsum(0).unique_consecutive(return_counts=True)[1]
-    runs, rows = defaultdict(list), defaultdict(list)
-    for token, sample, size in torch.stack([tokens[starts], samples[starts], sizes], 1).tolist():
-        if token != -1:
-            runs[token].append(Run(sample, size))
-            rows[sample].append(token)
-    may_be_padded = not has_mask and len(ids) > 1
-    return runs, {row[-1] for row in rows.values() if may_be_padded or len(row) == 1}
+    table = torch.stack([tokens[starts], samples[starts], sizes], 1)
+    return table[table[:, 0] != -1]
+
+
+def _fillers(table: Tensor, may_be_padded: bool) -> set[int]:
+    """The tokens that fill a whole row, or that may be padding without a mask."""
+    runs = table[:, 1].unique_consecutive(return_counts=True)[1]
+    last = table[runs.cumsum(0) - 1, 0]
+    return set((last if may_be_padded else last[runs == 1]).tolist())
+
+
+def _candidates(table: Tensor, grid: Tensor | None, is_typed: bool) -> list[int]:
+    """The few tokens worth a look: those with the right total, or that never stand alone."""
+    tokens, places = table[:, 0].unique(return_inverse=True)
+    if grid is not None:
+        totals = torch.zeros_like(tokens).index_add_(0, places, table[:, 2])
+        return tokens[
+            (totals[:, None] * torch.tensor(_MERGES) == grid.prod(1).sum()).any(1)
+        ].tolist()
+    alone = torch.zeros_like(tokens).index_add_(0, places, (table[:, 2] == 1).long())
+    return (tokens if is_typed else tokens[alone == 0]).tolist()
 
 
 def _by_grid(runs: list[Run], grid: Tensor, total: int) -> Iterator[list[int]]:
     """The tokens for each image, if every run ends where an image or a video's frame does."""
-    patches = int(grid.prod(1).sum())
-    if patches % total or patches // total not in _MERGES:
-        return
-    merge, shapes = patches // total, grid.tolist()
+    merge, shapes = int(grid.prod(1).sum()) // total, grid.tolist()
     frames = [shape[0] if len(shape) == 3 else 1 for shape in shapes]
     areas = [shape[-2] * shape[-1] for shape in shapes]
     ends = accumulate(area for area, count in zip(areas, frames, strict=True) for _ in range(count))

@@ -14,7 +14,7 @@ def has_axes(batch: Mapping[Any, Any]) -> bool:
     if len(shape) != 3 or shape[0] not in (3, 4):
         return False
     texts = (batch.get(key) for key in ("input_ids", "inputs_embeds", "attention_mask"))
-    return any(arrays.is_array(text) and tuple(text.shape[:2]) == shape[1:] for text in texts)
+    return any(tuple(getattr(text, "shape", ())[:2]) == shape[1:] for text in texts)
 
 
 def read(batch: Mapping[Any, Any]) -> Reading | None:
