@@ -50,7 +50,7 @@ class Audit:
     ) -> None:
         self._name, self._state, self._ranks, self._precision = name, state, ranks, precision
         self._pools_statistics, self._remembers = pools_statistics, remembers
-        self._split = batches if isinstance(batches, MicroBatches) else None
+        self._split = batches if isinstance(batches, MicroBatches) and batches.is_in_order else None
         self._record: Record | None = None
 
     def on_arrival(self, tower: Tower, arrived: Sequence[MicroBatch]) -> None:

@@ -170,9 +170,15 @@ class Examination:
     def _unjoinable(self, name: str, found: list[str]) -> Exception:
         if self._sample.is_unusual:  # A `squeeze()` would do this, and is no fault in the step.
             return CannotAudit(f"{name} has another form for a single sample")
-        size, (whole, left, right) = self._sample.size, found
-        values = {"whole": whole, "left": left, "right": right, "size": size, "both": 2 * size}
-        return Mismatch(messages.SHAPES, name=name, **values)
+        return self._shapes_differ(name, found)
+
+    def _shapes_differ(self, name: str, found: list[str]) -> Mismatch:
+        return Mismatch(
+            messages.SHAPES,
+            name=name,
+            found=found,
+            sizes=[2 * self._sample.size, self._sample.size],
+        )
 
     def _outputs(self, place: int) -> tuple[Tensor, list[Tensor]]:
         return self._whole.items[place], [piece.items[place] for piece in self._pieces]
@@ -184,9 +190,7 @@ class Examination:
         """The forms under which the pieces' values are the whole's."""
         (whole, pieces), size, name = self._outputs(place), self._sample.size, self._names[place]
         if not (possible := self._forms_by_shape(place)):
-            found = [f"shape {tuple(x.shape)}" for x in (whole, *pieces)]
-            values = dict(zip(("whole", "left", "right"), found, strict=True))
-            raise Mismatch(messages.SHAPES, name=name, size=size, both=2 * size, **values)
+            raise self._shapes_differ(name, [f"shape {tuple(x.shape)}" for x in (whole, *pieces)])
         apart = {form: forms.distances(form, size, whole, pieces) for form in possible}
         best = min(possible, key=lambda form: max(apart[form]))
         least, limits = max(apart[best]), self._limits
@@ -263,7 +267,7 @@ class Examination:
         """Pooling the pieces' inputs to each BatchNorm call must give the whole's."""
         whole, pieces = self._whole.mode.statistics, [p.mode.statistics for p in self._pieces]
         for site in {**whole, **pieces[0], **pieces[1]}:
-            (layer, channels), _ = site  # type: ignore[misc]
+            layer, channels, _ = site
             parts = [piece[site] for piece in pieces if site in piece]
             if layer is None and not (parts and site in whole):
                 continue  # Such a call may be an instance norm, whose channels grow with the rows.

@@ -76,12 +76,12 @@ def _blocks(
     each = rows // size
     yield from ((each // views,) * views for views in range(1, each + 1) if each % views == 0)
     if 2 < each <= _MOST_VIEWS and not is_ragged:
-        blocks = _best_blocks(*(x.movedim(dim, 0) for x in (whole, *pieces)), size)
+        blocks = _best_blocks(size, *(x.movedim(dim, 0) for x in (whole, *pieces)))
         if len(set(blocks)) > 1:
             yield blocks
 
 
-def _best_blocks(whole: Tensor, left: Tensor, right: Tensor, size: int) -> tuple[int, ...]:
+def _best_blocks(size: int, whole: Tensor, left: Tensor, right: Tensor) -> tuple[int, ...]:
     """Each block of the whole holds the left piece's block, and then the right piece's."""
     blocks: list[int] = []
     while (start := sum(blocks) * size) < len(left):

@@ -69,7 +69,7 @@ def record_for(encoder: Encoder, batch: MicroBatch, *more: Hashable) -> Record:
         )
     )
     records = _records.setdefault(encoder.model, OrderedDict())
-    record = records[key] = records.pop(key, None) or Record()
+    record = records[key] = records.pop(key, Record())
     if len(records) > _MOST_RECORDS:
         records.popitem(last=False)
     record.begin_step(tuple(shape[1:] for shape in batch.shapes))
@@ -84,7 +84,7 @@ def _containers(node: Node | None) -> list[Hashable]:
     return [own, *(kind for child in node.children for kind in _containers(child))]
 
 
-def _kind(item: object) -> Hashable:
+def _kind(item: object) -> object:
     if isinstance(item, Tensor):
         return item.dtype, item.dim(), item.requires_grad
     return item if isinstance(item, bool) else type(item)

@@ -24,9 +24,10 @@ VALUES = (
     "Compute such values in `loss_fn`, which sees the whole batch."
 )
 SHAPES = (
-    "{name} cannot be joined: it has {whole} for {both} samples, and {left} and {right} for "
-    "{size} of them at a time. Return tensors with the samples on one dimension, and token-level "
-    "outputs together with their mask. Compute whatever depends on the number of rows in `loss_fn`."
+    "{name} cannot be joined: it has {found[0]} for {sizes[0]} samples, but {found[1]} and "
+    "{found[2]} for {sizes[1]} of them at a time. Return tensors with the samples on one "
+    "dimension, and token-level outputs together with their mask. Compute whatever depends on the "
+    "number of rows in `loss_fn`."
 )
 PADDING = (
     "{name} is wider for several samples than for each, and the loss is not told which positions "

@@ -56,7 +56,9 @@ class Stillness(TorchFunctionMode):
         may_communicate: bool,
     ) -> None:
         super().__init__()
-        self.statistics: dict[tuple[Hashable, int], Statistics] = {}  # By layer and call.
+        self.statistics: dict[
+            tuple[int | None, int, int], Statistics
+        ] = {}  # By layer, width and call.
         self.dtypes: set[torch.dtype] = set()
         self.shapes: list[torch.Size] = []  # Of every result.
         self.choices: dict[int, StorageWeakRef] = {}  # Indices that rounding could flip.
@@ -124,7 +126,7 @@ class Stillness(TorchFunctionMode):
         # A call without a layer may fold the rows into its channels, so their number is no key.
         scale = self._scales.setdefault(layer[0] or x.dim(), square + (square == 0))
         self._calls[layer] += 1
-        self.statistics[layer, self._calls[layer]] = Statistics(
+        self.statistics[(*layer, self._calls[layer])] = Statistics(
             x.numel() // len(mean), mean, square
         )
         weight, bias = (None if p is None else p.to(dtype) for p in (call.weight, call.bias))

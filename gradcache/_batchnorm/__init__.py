@@ -99,7 +99,8 @@ class ExactBatchNorm:
             return False
         batch = MicroBatch(0, 0, _tree.flatten(whole), {})
         intercept = Intercept(self._new_sites(), batch, lambda _, call: call.provisional())
-        with intercept, self._tower.extra_call(whole):
+        with self._tower.leaving_no_trace():
+            self._tower.extra_call(whole, intercept)
             return True
 
     def _encode_by_a_route(self, start: Snapshot, random: RandomState) -> Schedule:

@@ -33,7 +33,7 @@ class Origin:
     rows: list[int]
     width: int = 0  # Before trimming.
     trimmed_width: int = 0
-    padding: Any = 0  # What was trimmed off.
+    padding: Any = None  # What was trimmed off.
     dim: int = 1  # The dimension that was trimmed.
     note: order.Note | None = None
     sums: Tensor | None = None  # A checksum of each row, which shows a reordering in place.
@@ -92,7 +92,7 @@ def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
             "neither. Tokenize with `padding=True, return_tensors='pt'`, or pass tokenized "
             "samples and `collate=`."
         )
-    paddings, is_trimmed = zip(*map(_paddings, encodings), strict=True)
+    keys, is_trimmed = zip(*map(_paddings, encodings), strict=True)
     masks = (encoding[MASK] for encoding in encodings)
     own = [_lengths(m if t else torch.ones_like(m)) for m, t in zip(masks, is_trimmed, strict=True)]
     lengths = torch.stack([each.cpu() for each in own], dim=1)
@@ -104,7 +104,7 @@ def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
     constants = set(map(id, _tree.flatten(batch).items))
     for index, (piece, members) in enumerate(zip(pieces, groups, strict=True)):
         widths, origin = lengths[members].amax(0).tolist(), Origin(batch, key, members, note=note)
-        trimmed = _trim(piece, origin, iter(zip(widths, paddings, strict=True)), {})
+        trimmed = _trim(piece, origin, iter(zip(widths, keys, strict=True)), {})
         pieces[index] = _tag_the_rest(trimmed, origin, constants)
     return pieces
 
@@ -158,13 +158,13 @@ def _lengths(mask: Tensor) -> Tensor:
     return ((mask != 0) * places).amax(1).clamp(min=1)
 
 
-def _paddings(encoding: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The token-level entries with their padding, and whether it is safe to trim them.
+def _token_level_keys(encoding: Mapping[str, Any]) -> tuple[list[str], bool]:
+    """The token-level entries, and whether it is safe to trim them.
 
     A feature may be as wide as the mask by chance. Trimming it would be wrong, and so would be
     trimming all but one of the token-level entries. So if one could be either, none is trimmed.
     """
-    is_padding, found, is_safe = encoding[MASK] == 0, {}, True
+    is_padding, found, is_safe = encoding[MASK] == 0, [], True
     for key, value in encoding.items():
         if not isinstance(value, Tensor) or value.is_sparse:
             continue
@@ -173,13 +173,13 @@ def _paddings(encoding: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
             continue
         padding = value[is_padding.to(value.device)].flatten()
         if key in _TOKEN_KEYS or not len(padding):
-            found[key] = padding[0].item() if len(padding) else 0
+            found.append(key)
         elif (padding == padding[0]).all():
-            found[key] = padding[0].item()
+            found.append(key)
             share = (int((value == padding[0]).sum()) - len(padding) + 1) / (
                 value.numel() - len(padding) + 1
             )
-            is_marked = found[key] == -100 or str(key).endswith(("_mask", "_ids"))
+            is_marked = padding[0].item() == -100 or str(key).endswith(("_mask", "_ids"))
             is_safe &= is_marked or share ** len(padding) < _CHANCE
     return found, is_safe
 
@@ -204,7 +204,7 @@ def _sizes(lengths: list[list[int]], tokens: int, most_rows: int) -> Iterator[in
 
 
 def _trim(
-    value: Any, origin: Origin, trims: Iterator[tuple[int, dict[str, Any]]], done: dict[Any, Packed]
+    value: Any, origin: Origin, trims: Iterator[tuple[int, list[str]]], done: dict[Any, Packed]
 ) -> Any:
     """`done` has the tensors trimmed so far, so that one that appears twice stays one tensor."""
     contents = _tree.contents_of(value)
@@ -213,15 +213,16 @@ def _trim(
     keys, children = contents
     if not _is_encoding(value):
         return _tree.build(type(value), keys, [_trim(x, origin, trims, done) for x in children])
-    width, paddings = next(trims)
+    width, keys_to_trim = next(trims)
     trimmed = dict(value)
-    for key, padding in paddings.items():
+    for key in keys_to_trim:
         if key not in value:  # A micro-batch without images has no entries for them.
             continue
         tensor, dim = value[key], _token_dim(value, key)
         if (id(tensor), width) not in done:
             sizes = {"width": tensor.shape[dim], "trimmed_width": width}
-            own = replace(origin, **sizes, padding=padding, dim=dim)
+            rest = tensor.detach().narrow(dim, width, tensor.shape[dim] - width)
+            own = replace(origin, **sizes, padding=rest, dim=dim)
             short = tensor.narrow(dim, 0, width).contiguous()
             if key == "input_ids" and short.dim() == 2:
                 own = replace(own, sums=_row_sums(short))
@@ -235,10 +236,8 @@ def untrimmed(items: list[Any], origins: Mapping[int, Origin]) -> list[Any]:
     items = list(items)
     for position, origin in origins.items():
         if origin.width > origin.trimmed_width:
-            trimmed, dim = items[position], origin.dim
-            shape = *trimmed.shape[:dim], origin.width, *trimmed.shape[dim + 1 :]
-            items[position] = trimmed.new_full(shape, origin.padding)
-            items[position].narrow(dim, 0, trimmed.shape[dim]).copy_(trimmed)
+            trimmed = items[position]
+            items[position] = torch.cat([trimmed, origin.padding.to(trimmed)], origin.dim)
     return items
 
 
