@@ -92,7 +92,7 @@ def pack(batch: Any, tokens: int, most_rows: int | None) -> list[Any]:
             "neither. Tokenize with `padding=True, return_tensors='pt'`, or pass tokenized "
             "samples and `collate=`."
         )
-    keys, is_trimmed = zip(*map(_paddings, encodings), strict=True)
+    keys, is_trimmed = zip(*map(_token_level_keys, encodings), strict=True)
     masks = (encoding[MASK] for encoding in encodings)
     own = [_lengths(m if t else torch.ones_like(m)) for m, t in zip(masks, is_trimmed, strict=True)]
     lengths = torch.stack([each.cpu() for each in own], dim=1)

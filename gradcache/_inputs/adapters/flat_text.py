@@ -147,7 +147,7 @@ def _boundaries(batch: Mapping[Any, Any], lengths: list[int]) -> dict[Any, Any]:
         old = batch[key]
         entries[key] = torch.full_like(old, longest) if isinstance(old, Tensor) else longest
     if arrays.is_array(batch.get("seq_idx")):
-        old: Any = batch["seq_idx"]
+        indices: Any = batch["seq_idx"]
         owners = torch.repeat_interleave(torch.tensor(lengths))
-        entries["seq_idx"] = arrays.like(owners.reshape(*old.shape[:-1], -1), old)
+        entries["seq_idx"] = arrays.like(owners.reshape(*indices.shape[:-1], -1), indices)
     return entries
