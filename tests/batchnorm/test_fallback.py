@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from gradcache import GradCacheError, split, step
+from tests.support.auditing import unaudited
 from tests.support.faults import assert_every_fault_is_undone
 from tests.support.models import block, norm
 from tests.support.reference import (
@@ -174,6 +175,7 @@ def test_a_trace_is_never_stale():
             assert_full_batch(model, data(rows, 4), twin=twin)
 
 
+@unaudited()
 def test_the_forward_is_not_run_for_each_micro_batch():
     calls = itertools.count()
     model = mlp(block(), Apply(lambda m, x: (next(calls), x)[1]), block())
@@ -200,6 +202,7 @@ def test_hidden_state_is_caught(place, hidden):
     assert_same(model, before, 0)
 
 
+@unaudited()
 def test_layers_in_different_orders_are_refused():
     model = mlp(two_blocks(lambda m, x: m.a(m.b(x)) if len(x) == 2 else m.b(m.a(x))))
     with warnings.catch_warnings(), pytest.raises(GradCacheError, match="different orders"):
@@ -327,6 +330,7 @@ def test_a_derivative_beside_batch_norm_is_exact():
 
 
 @pytest.mark.parametrize("size", [2, 4])
+@unaudited()
 def test_a_subclass_that_splits_its_batch_is_refused(size):
     class Ghost(nn.BatchNorm1d):
         def forward(self, x):

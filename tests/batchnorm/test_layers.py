@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 from gradcache import split, step, verify
+from tests.support.auditing import unaudited
 from tests.support.models import (
     LAYERS,
     block,
@@ -206,6 +207,7 @@ def test_verify(layer):
     assert ("slope" if isinstance(layer, Apply) else "1.1.running_var") in str(report)
 
 
+@unaudited()
 def test_models_without_batch_statistics_pay_nothing():
     model = mlp(norm().eval(), nn.Unflatten(1, (2, 3)), nn.InstanceNorm1d(2), nn.Flatten())
     calls = Calls(model)

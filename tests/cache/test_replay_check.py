@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from gradcache import GradCacheError, split, step, verify
+from tests.support.auditing import unaudited
 from tests.support.reference import (
     Apply,
     Calls,
@@ -70,6 +71,7 @@ def test_dynamic_rotary_scaling_in_attributes_is_caught():
         (lambda z: (z,), "the structure is a tuple"),
     ],
 )
+@unaudited()
 def test_the_faulty_micro_batch_is_named(fault, message):
     calls = itertools.count()
     with pytest.raises(GradCacheError, match=f"micro-batch 2 .*{message}"):
@@ -126,6 +128,7 @@ def test_empty_tensors_and_views_of_one_array_are_no_refills():
     assert_matches(mlp(), loader(), coupled, plain, forward=lambda m, b: m(b[0] + b[1]))
 
 
+@unaudited()
 def test_a_retry_finds_a_graph_from_outside_the_step_whole():
     model, outside, calls = mlp(), nn.Linear(3, 3).double(), iter(range(99))
     mixer, x = outside.weight.tanh(), data(8, 4)
@@ -168,6 +171,7 @@ def test_a_compiler_that_gives_up_between_the_passes_is_caught():
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
+@unaudited()
 def test_a_bad_latent_is_located_before_the_replay(value):
     model, x = nn.Linear(4, 3).double(), data(8, 4)
     x[5, 0], calls = value, Calls(model)

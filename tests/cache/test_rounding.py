@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from gradcache import GradCacheError, split, step
 from gradcache import _precision as rounding
+from tests.support.auditing import unaudited
 from tests.support.reference import Apply, assert_in_order, coupled, data, mlp
 
 NOISE = random.SystemRandom()  # A step cannot rewind it, as it cannot rewind the order of atomics.
@@ -70,6 +71,7 @@ def flipping(calls_with_a_flip, noise):
     return mlp(Apply(route), jitter(noise))
 
 
+@unaudited()
 def test_one_flipped_choice_is_a_warning():
     model = flipping({20}, noise=1e-12)
     with pytest.warns(UserWarning, match="isolated sample"):
@@ -78,6 +80,7 @@ def test_one_flipped_choice_is_a_warning():
 
 
 @pytest.mark.parametrize(("flips", "noise"), [({20, 22}, 1e-12), ({20}, 0)])
+@unaudited()
 def test_more_flips_or_one_on_a_repeatable_device_are_an_error(flips, noise):
     with pytest.raises(GradCacheError, match=r"micro-batch 4 .* differs by"):
         step(flipping(flips, noise), split(data(32, 4), 2), coupled)

@@ -12,6 +12,7 @@ import gradcache
 from gradcache._inputs import transfer
 from gradcache._torch import cudagraphs
 from tests.devices import scenarios
+from tests.support.auditing import unaudited
 from tests.support.reference import Apply, assert_same, coupled, data, mlp
 from tests.support.toy_device import DEVICE, meter
 from tests.support.toy_streams import MainStream, SideStream, prefetching
@@ -29,6 +30,7 @@ def inputs_held(count):
     return (meter.peak - before) / MICRO_BATCH_BYTES
 
 
+@unaudited()
 def reads(count):
     model = mlp(nn.Dropout()).to(DEVICE)
     meter.reset()
@@ -72,6 +74,7 @@ def check_a_step_leaves_only_gradients():
     assert meter.live - before == sum(p.nbytes for p in model.parameters())
 
 
+@unaudited()
 def check_running_out_of_memory_is_undone():
     model, batches = mlp(nn.Dropout()).to(DEVICE), data(8, 4).split(2)
     gradcache.step(model, batches, coupled)
@@ -88,6 +91,7 @@ def check_running_out_of_memory_is_undone():
     scenarios.assert_in_order(DEVICE, model, batches)
 
 
+@unaudited()
 def check_the_next_copy_overlaps_each_forward():
     """Only the last forward of each of the two passes has no next input to copy."""
     under_way = []
@@ -146,6 +150,7 @@ def check_inputs_that_a_cuda_graph_made_are_copied():
     assert_same(scenarios.copy_to_host(model), twin)
 
 
+@unaudited()
 def check_float32_totals_go_to_the_host_where_the_device_has_no_room():
     model = Apply(lambda m, x: x * m.weight, weight=nn.Parameter(torch.ones(4096).bfloat16()))
     model.to(DEVICE)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from gradcache import GradCacheError, cached_loss, split, step
 from gradcache._ranks.ranks import Ranks
 from gradcache._ranks.wrapper import Wrapper
+from tests.support.auditing import unaudited
 from tests.support.faults import Fault
 from tests.support.measure import peak_bytes
 from tests.support.models import update_in_place
@@ -146,13 +147,12 @@ def test_misuse_is_explained():
         loss.backward()
 
 
+@unaudited()
 def test_a_fault_in_the_replay_is_undone():
     model, x = mlp(Apply(update_in_place, {"mean": data(6)})), data(8, 4)
     coupled(model(x)).backward()
     fault = Fault(9, KeyboardInterrupt())
-    loss = cached_loss(
-        model, split(x, 2), coupled, forward=lambda m, x: fault.watch(m(x)), check=False
-    )
+    loss = cached_loss(model, split(x, 2), coupled, forward=lambda m, x: fault.watch(m(x)))
     before = [tensor.clone() for tensor in (model[0].weight.grad, model[1].mean)]
     with pytest.raises(KeyboardInterrupt):
         loss.backward()

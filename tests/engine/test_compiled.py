@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounter
 
 from gradcache import split, step
 from gradcache._torch import cudagraphs
+from tests.support.auditing import unaudited
 from tests.support.reference import (
     Apply,
     Calls,
@@ -56,6 +57,7 @@ class Overwriting(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("memory", [None, 400])
+@unaudited()
 def test_results_that_cuda_graphs_would_overwrite(memory, monkeypatch):
     monkeypatch.setattr(cudagraphs, "in_use", lambda: True)
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", Overwriting.begin_step)

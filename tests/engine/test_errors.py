@@ -42,7 +42,11 @@ def varying(function):
         ),
         (
             {"forward": lambda m, x: (m(x), m(x).mean()), "loss_fn": lambda z, s: coupled(z) + s},
-            r"output\[1\] has no batch dimension.* micro-batch 1",
+            r"output\[1\] has no row for each sample",
+        ),
+        (
+            {"forward": lambda m, x: m(x).mean(), "loss_fn": lambda z: z, "check": False},
+            r"output has no batch dimension.* micro-batch 1",
         ),
         ({"forward": lambda m, x: torch.distributions.Normal(m(x), 1)}, "output is a Normal"),
         ({"model": nn.Embedding(3, 3, scale_grad_by_freq=True)}, "count words"),
@@ -53,7 +57,10 @@ def varying(function):
         ({"forward": lambda batch: batch}, r"function of \(model, micro_batch\)"),
         ({"model": nn.ModuleList([mlp()])}, "towers as a tuple"),
         ({"model": (mlp(), mlp()), "batches": split((X, X), 4)}, "but it is one stream"),
-        ({"forward": lambda m, x: m(x)[None], "batches": split(X[:6], 2)}, "on dimension 1"),
+        (
+            {"forward": lambda m, x: m(x)[None], "batches": split(X[:6], 2), "check": False},
+            "on dimension 1",
+        ),
         ({"model": torch.sin}, "must be an nn.Module"),
         ({"model": (mlp(), mlp())}, "one stream of micro-batches for each"),
         ({"model": (mlp(), mlp()), "batches": (X, X)}, r"`batches\[0\]`.*split"),

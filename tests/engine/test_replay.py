@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradcache import GradCacheError, split, step
 from gradcache import _random as generators
+from tests.support.auditing import unaudited
 from tests.support.models import update_in_place
 from tests.support.reference import (
     Apply,
@@ -88,6 +89,7 @@ def test_a_loss_that_draws_random_numbers():
     assert_in_order(model, data(6, 4), loss_fn=lambda z: coupled(F.dropout(z)) * random.random())
 
 
+@unaudited()
 def test_draws_in_the_backward_pass_are_not_reused():
     seen = []
 
@@ -183,6 +185,7 @@ def test_stateful_buffers_shared_by_towers_and_the_loss():
     assert_same(model, twin)
 
 
+@unaudited()
 def test_a_table_that_grows_with_its_attributes():
     def rotary(m, x):
         if len(x) > m.length:
@@ -428,6 +431,7 @@ def test_a_shared_tensor_that_only_late_micro_batches_use():
 
 
 @pytest.mark.parametrize("memory", [None, "1GiB"])
+@unaudited()
 def test_a_large_input_that_the_model_keeps_is_not_overwritten(memory):
     kept, x = [], data(8, 2**16, 4)
 
@@ -440,6 +444,7 @@ def test_a_large_input_that_the_model_keeps_is_not_overwritten(memory):
     assert np.array_equal(np.concatenate(kept), 2 * x[:4].numpy())
 
 
+@unaudited()
 def test_a_state_that_is_seeded_whenever_the_generator_is_set(monkeypatch):
     """As cuDNN's recurrent layers have for dropout."""
     hidden, factors, restore = [None], [], generators._torch_source

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gradcache
 from gradcache import split, step
+from tests.support.auditing import unaudited
 from tests.support.reference import (
     Apply,
     Calls,
@@ -201,6 +202,7 @@ def test_each_tower_can_have_its_own_forward():
 
 @pytest.mark.parametrize("idle", [0, 1])
 @pytest.mark.parametrize("reason", ["frozen", "unused"])
+@unaudited()
 def test_idle_towers_and_the_last_micro_batch_are_not_replayed(idle, reason):
     towers, x = nn.ModuleList([mlp(), mlp()]), data(8, 4)
     towers[idle].requires_grad_(reason != "frozen")
@@ -258,6 +260,7 @@ def test_micro_batch_norm_moves_its_statistics_once_for_each():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@unaudited()
 def test_one_pass_when_gradients_are_off(mode):
     model, x = mlp(), data(7, 4)
     expected, calls = coupled(model(x)).detach(), Calls(model)

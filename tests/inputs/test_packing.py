@@ -147,15 +147,17 @@ def test_with_batch_norm_in_the_head():
 
 def test_verify_notices_pooling_that_reads_the_padding():
     pieces = split(text([2, 9, 4, 1]), tokens=9)
-    assert not verify(
-        encoder(), pieces, coupled, forward=lambda m, b: tokens_of(m, b)[0].mean(1)
-    ).ok
+    options = {"forward": lambda m, b: tokens_of(m, b)[0].mean(1), "check": False}
+    report = verify(encoder(), pieces, coupled, **options)
+    assert not report.ok and "Trimming may be the cause" in " ".join(str(report).split())
 
 
 def test_what_cannot_be_put_back_is_refused():
     pieces = split(text([2, 9, 4, 1]), tokens=9)
     with pytest.raises(GradCacheError, match="one row for each sample"):
-        step(encoder(), pieces, coupled, forward=lambda m, b: pooled(m, b).repeat(2, 1))
+        step(
+            encoder(), pieces, coupled, forward=lambda m, b: pooled(m, b).repeat(2, 1), check=False
+        )
     with pytest.raises(GradCacheError, match="Only some"):
         step(encoder(), [*pieces, text([3])], coupled, forward=pooled)
     with pytest.raises(GradCacheError, match="attention_mask"):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcache import GradCacheError, split, step
+from tests.support.auditing import unaudited
 from tests.support.measure import peak_bytes
 from tests.support.models import LAYERS, block, deep, update_in_place
 from tests.support.reference import (
@@ -21,6 +22,7 @@ from tests.support.reference import (
 )
 
 
+@unaudited()
 def test_half_the_memory_saves_half_the_replays():
     model, x = deep(), torch.randn(128, 4, 512)
     budget = peak_bytes(lambda: coupled(model(x.clone()))) // 2
@@ -31,6 +33,7 @@ def test_half_the_memory_saves_half_the_replays():
 
 
 @pytest.mark.parametrize("memory", [2**30, 1e9, "1GiB", "1.5 gb", "auto"])
+@unaudited()
 def test_with_room_for_all_nothing_is_replayed(memory):
     model, x = mlp(), data(9, 4)
     calls = Calls(model)
@@ -40,6 +43,7 @@ def test_with_room_for_all_nothing_is_replayed(memory):
     assert calls.count == 5 + 3
 
 
+@unaudited()
 def test_slices_of_the_users_data_do_not_count_as_all_of_it():
     model, x = mlp(), data(100_000, 4)
     calls = Calls(model)
@@ -48,6 +52,7 @@ def test_slices_of_the_users_data_do_not_count_as_all_of_it():
 
 
 @pytest.mark.parametrize(("memory", "most"), [("6MiB", 33), ("4MiB", 36), ("2MiB", 63)])
+@unaudited()
 def test_autocasts_copies_of_the_weights_count_once(memory, most):
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(6)))
     calls, batches = Calls(model), split(torch.randn(64, 512), 2)
@@ -57,6 +62,7 @@ def test_autocasts_copies_of_the_weights_count_once(memory, most):
     assert (calls.count > 40) == (memory == "2MiB")  # The copies are not free either.
 
 
+@unaudited()
 def test_graphs_made_on_another_thread_are_counted():
     """As those of nn.DataParallel's replicas are."""
     counts = []

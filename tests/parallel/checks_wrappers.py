@@ -304,3 +304,27 @@ def check_ranks_with_different_batch_norm_calls_are_refused(rank, world):
 def check_16_bit_gradients_are_added_up_in_float32(rank, world):
     assert_long_bfloat16_sum(partial(DDP, gradient_as_bucket_view=True))
     assert_long_bfloat16_sum(partial(fully_shard, mesh=init_device_mesh("cpu", (world,))))
+
+
+def check_the_audit_joins_stacked_views_and_refuses_mixing_under_each_wrapper(rank, world):
+    def stacked(model, batch):
+        return torch.cat(model(*batch)[:2])
+
+    def ours(model, a, b):
+        return step(model, split((a, b), 2), lambda z: CLIPLoss(0.1)(*z.chunk(2)), forward=stacked)
+
+    for wrap in (DDP, shard):
+        train(rank, world, wrap, all_used, ours, lambda t, a, b: dense_clip(*t(a, b)[:2], 10))
+        mixing = all_used(Apply(lambda m, x: x - rank * x.mean(0)))
+        with pytest.raises(GradCacheError, match="mixes the samples"):
+            default_step(wrap(mixing), *data(2, 4 + 2 * rank, 4))
+
+
+def check_a_forward_that_communicates_is_not_audited(rank, world):
+    def communicating(m, x):
+        dist.all_reduce(torch.ones(1))
+        return x
+
+    model = DDP(all_used(Apply(communicating)))
+    with pytest.warns(UserWarning, match="communicates with other ranks"):
+        default_step(model, *data(2, 4, 4))

@@ -8,6 +8,7 @@ from torch import nn
 
 from gradcache import cached_loss, split, step
 from gradcache._state import sums
+from tests.support.auditing import unaudited
 from tests.support.measure import peak_bytes
 from tests.support.reference import Apply, assert_same
 
@@ -80,6 +81,7 @@ def test_a_short_sum_takes_no_copy():
     assert 3 * gradients < peak(16) < 3.5 * gradients
 
 
+@unaudited()
 def test_earlier_gradients_are_added_to_and_survive_an_error():
     model = Apply(lambda m, x: x * m.weight, weight=nn.Parameter(torch.ones(1).bfloat16()))
     model.weight.grad = earlier = torch.full((1,), 24.0).bfloat16()

@@ -1,12 +1,14 @@
 import copy
 import gc
 import itertools
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
 from gradcache import split, step
+from tests.support.auditing import unaudited
 from tests.support.faults import Fault, assert_every_fault_is_undone
 from tests.support.leaks import live_tensor_bytes
 from tests.support.measure import peak_bytes
@@ -16,7 +18,9 @@ from tests.support.reference import assert_same, coupled, data, mlp
 @pytest.mark.parametrize("error", [ValueError, torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("accumulated", [False, True])
 def test_a_fault_at_every_call_loses_nothing_and_the_retry_is_exact(error, accumulated):
-    assert_every_fault_is_undone(error, accumulated)
+    # The audit takes an ordinary error for a limit of the model, and lets the step go on.
+    with nullcontext() if error is KeyboardInterrupt else unaudited():
+        assert_every_fault_is_undone(error, accumulated)
 
 
 def test_a_failing_loader_is_undone():
@@ -31,12 +35,13 @@ def test_a_failing_loader_is_undone():
     assert_same(model, before, 0)
 
 
+@unaudited()
 def test_sparse_gradients_are_restored():
     model, ids = nn.Embedding(5, 3, sparse=True), torch.arange(4)
     model(ids[:2]).sum().backward()
     before, fault = model.weight.grad.to_dense(), Fault(5, ValueError())
     with pytest.raises(ValueError):
-        step(model, split(ids, 2), coupled, forward=lambda m, x: fault.watch(m(x)), check=False)
+        step(model, split(ids, 2), coupled, forward=lambda m, x: fault.watch(m(x)))
     assert torch.equal(model.weight.grad.to_dense(), before)
 
 

@@ -153,7 +153,7 @@ def test_bad_arguments_raise():
 @pytest.mark.parametrize(
     ("forward", "cause"),
     [
-        (lambda m, x: m(torch.cat([x, -x])), "several views stacked"),
+        (lambda m, x: m(x) * torch.arange(len(x))[:, None], "their place"),
         (lambda m, x: m(x) / len(x), "number of rows"),
         (lambda m, x: normalised_gradient(m, m(x)), "not a sum over micro-batches"),
     ],
@@ -196,8 +196,9 @@ def test_draws_outside_eval_modes_reach_neither_hide_a_fault_nor_make_one(draw, 
 
     model, batches = mlp(*copy.deepcopy(middle)), split(data(8, 4), 2)
     assert "stacked along" in " ".join(
-        str(verify(model, batches, coupled, forward=stacked)).split()
+        str(verify(model, batches, coupled, forward=stacked, check=False)).split()
     )
+    assert verify(model, batches, coupled, forward=stacked).ok
     assert verify(model, batches, coupled, forward=stopped).ok
 
 
@@ -215,3 +216,41 @@ def redrawn(m, x):
 @pytest.mark.parametrize("function", [redrawn, lambda m, x: x @ data(6, 6).inverse()])
 def test_a_model_that_cannot_run_on_constant_draws(function):
     assert verify(mlp(Apply(function)), split(data(8, 4), 2), coupled).ok
+
+
+def test_without_the_full_batch_it_is_inconclusive_until_it_is_given_that():
+    def pooled(model, x):
+        return (model(x) * (x != 0).any(2, keepdim=True)).sum(1)
+
+    batches = [data(2, length, 4) for length in (3, 5, 2)]
+    report = verify(mlp(), batches, coupled, forward=pooled)
+    assert report.ok and not report.conclusive
+    assert str(report).startswith("INCONCLUSIVE") and "whole=" in str(report)
+    whole = torch.cat([nn.functional.pad(x, (0, 0, 0, 5 - x.shape[1])) for x in batches])
+    report = verify(mlp(), batches, coupled, forward=pooled, whole=whole)
+    assert report.ok and report.conclusive and str(report).startswith("OK")
+    report = verify(mlp(), batches[::-1], coupled, forward=pooled, whole=whole)
+    assert not report.ok and "lost the order" in " ".join(str(report).split())
+
+
+def test_towers_need_a_whole_batch_each():
+    x, model = data(6, 4), mlp()
+    arguments = (model, model), (split(x, 2), split(-x, 3)), CLIPLoss()
+    assert verify(*arguments, whole=(x, -x)).conclusive
+    with pytest.raises(GradCacheError, match="full batch of each"):
+        verify(*arguments, whole=x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "conclusive"), [(nn.Dropout(0.3), True), (Apply(centred, {"mean": data(6)}), False)]
+)
+def test_a_random_model_can_be_compared_with_the_full_batch_and_a_queue_cannot(layer, conclusive):
+    report = verify(mlp(layer), split(data(8, 4), 2), coupled)
+    assert report.ok and report.conclusive == conclusive
+    assert str(report).startswith("OK") == conclusive
+
+
+def test_a_fault_is_not_shown_over_a_table_of_equal_values():
+    layer = Apply(hand_written_norm, {"mean": data(6)})
+    report = verify(mlp(layer), split(data(8, 4), 2), coupled)
+    assert not report.ok and "relative error" not in str(report)
