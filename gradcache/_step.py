@@ -46,7 +46,8 @@ def step(
         offload: Where what must wait off the device is kept: "auto" for host memory while there
             is room and then temporary files, or a directory for files.
         progress: Show a progress bar.
-        check: Compare every replayed output with its first pass.
+        check: Test the model on a few samples now and then, and compare every replayed output
+            with its first pass.
 
     Returns:
         The loss, detached and unscaled.

@@ -7,7 +7,7 @@ import traceback
 
 import torch
 
-from tests.benchmarks import engine, losses, text
+from tests.benchmarks import audit, engine, losses, text
 from tests.benchmarks.harness import DEVICE, hardware
 
 JOBS = {  # Each with its rounds on a CPU. An accelerator is quick enough for more.
@@ -17,6 +17,7 @@ JOBS = {  # Each with its rounds on a CPU. An accelerator is quick enough for mo
     "memory": (text.memory, 3),
     "scaling": (engine.scaling, 5),
     "overhead": (engine.overhead, 21),
+    "audit": (audit.cost, 1000),
     "losses": (losses.large, 3),
     "small-losses": (losses.small, 301),
 }

@@ -107,6 +107,21 @@ def assert_matches_dense(route, block, epsilon=2**-23):
     assert not sums[0][true_lse[0].isneginf()].any()
 
 
+def mend_interpreter():
+    """Triton 3.6's takes `int()` of an array of one element, which recent NumPy refuses."""
+    import triton
+    from triton.runtime import interpreter
+
+    if triton.__version__.startswith("3.6."):
+        patch = interpreter._patch_lang_tensor
+
+        def mended(tensor, scope):
+            patch(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        interpreter._patch_lang_tensor = mended
+
+
 def check_values(device="cpu", precision="tf32x3"):
     for programs in (kernel._PROGRAMS, 1):  # With the columns shared out, and in one loop.
         with mock.patch.object(kernel, "_PROGRAMS", programs):
@@ -185,7 +200,8 @@ def in_subprocess(call, interpret):
 
 @pytest.mark.slow
 def test_the_interpreted_kernel_matches_dense_float64():
-    in_subprocess("tests.check_values(); tests.check_extremes(); tests.check_trial()", True)
+    checks = "mend_interpreter", "check_values", "check_extremes", "check_trial"
+    in_subprocess("; ".join(f"tests.{check}()" for check in checks), True)
 
 
 @pytest.mark.slow

@@ -68,8 +68,7 @@ def check_autocast(findings, name):
         with computing_in("bf16"):
             forwards.append(counted_step(model, inputs.split(2), "6MiB"))
 
-    if DEVICE.type != "cpu":
-        run()  # The first call allocates cuBLAS's workspaces.
+    run()  # The first step audits the model, and allocates cuBLAS's workspaces.
     found = gradient_of(model, run)
     findings.at_most(f"{name}: forwards of 32 micro-batches", forwards[-1], 36)
     grade_against_float64(findings, name, found, model, inputs, objective, "bf16")
