@@ -22,8 +22,8 @@ from gradcache._state.buffers import Slot
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Preserved, State
 from gradcache._torch.autograd import clock, result_shape, run_backward, took_batch_statistics
-from gradcache._torch.modules import BatchNorm, batch_counters, power_iteration_vectors
-from gradcache._torch.tensors import as_plain_tensors, is_dense, storage_key
+from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of, power_iteration_vectors
+from gradcache._torch.tensors import as_plain_tensors, base, is_dense, storage_key
 from gradcache._tower import Tower
 
 _SKETCH = 251  # Numbers that stand for one weight's gradient. A prime, to match no tensor's width.
@@ -118,7 +118,11 @@ class Probe:
         draws: FixedDraws | None,
     ) -> Result:
         tower = self._tower
-        mode = Stillness(self._scales, self._weights, self._held, draws, self._ranks.in_lockstep)
+        owned = {
+            id(base(x)) for x in (*tower.encoder.inventory.weights, *buffers_of(tower.modules))
+        }
+        in_lockstep = self._ranks.in_lockstep
+        mode = Stillness(self._scales, self._weights, owned, self._held, draws, in_lockstep)
         try:
             with torch.set_grad_enabled(with_graph and tower.is_training):
                 began = clock()

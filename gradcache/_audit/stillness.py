@@ -4,7 +4,7 @@ That is random draws, BatchNorm's statistics, and buffers that a forward both wr
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,8 @@ class Stillness(TorchFunctionMode):
         scales: For each BatchNorm layer, the constant that stands in for its variance. A missing
             one is taken from this call, so that activations keep their usual size.
         weights: A write to one of these is undone by `undo_writes`.
+        owned: The ids of the model's weights and buffers, by which a layer is known. The id of any
+            other tensor changes from call to call.
         held: Buffers that every operation finds as they are now.
         draws: Gives the stand-ins for random draws. With None, draws are left alone.
         may_communicate: Whether the other ranks are sure to make a matching call.
@@ -51,19 +53,20 @@ class Stillness(TorchFunctionMode):
         self,
         scales: dict[Hashable, Tensor],
         weights: Iterable[Tensor],
+        owned: Container[int],
         held: list[Slot],
         draws: FixedDraws | None,
         may_communicate: bool,
     ) -> None:
         super().__init__()
-        self.statistics: dict[
-            tuple[int | None, int, int], Statistics
-        ] = {}  # By layer, width and call.
+        # By layer, width and call.
+        self.statistics: dict[tuple[int | None, int, int], Statistics] = {}
         self.dtypes: set[torch.dtype] = set()
         self.shapes: list[torch.Size] = []  # Of every result.
         self.choices: dict[int, StorageWeakRef] = {}  # Indices that rounding could flip.
         self._scales, self._draws, self._may_communicate = scales, draws, may_communicate
         self._weights = {storage_key(weight): weight for weight in weights if is_dense(weight)}
+        self._owned = owned
         self._written: list[TensorCopies] = []
         self._held = [
             (slot, slot.get(), TensorCopies([slot.get()]))
@@ -85,7 +88,8 @@ class Stillness(TorchFunctionMode):
             args = substitute(args, self._as_it_was)
         if (name[-1:] == "_" and name[-2:] != "__") or name in _WRITES or "out" in kwargs:
             self._copy_weights(tensors_in((args[:1], kwargs.get("out"))))
-        if (call := Call.parse(func, args, kwargs)) is not None:
+        call = Call.parse(func, args, kwargs)
+        if call is not None and not self._standardizes_a_weight(call):
             result = self._normalize(call)
         elif self._draws is not None:
             result = self._draws.call(func, args, kwargs)
@@ -112,11 +116,15 @@ class Stillness(TorchFunctionMode):
             if (weight := self._weights.pop(storage_key(target), None)) is not None:
                 self._written.append(TensorCopies([weight]))
 
+    def _standardizes_a_weight(self, call: Call) -> bool:
+        """Such a call sees no sample. With a fixed variance, the activations would fade away."""
+        return not call.running and len(call.input) == 1 and id(base(call.input)) in self._owned
+
     def _normalize(self, call: Call) -> Tensor:
         """With a mean of zero and one fixed variance, so that no sample affects another."""
         x = call.input
-        owners = [base(t) for t in (call.running_mean, call.weight) if t is not None]
-        layer = next((id(owner) for owner in owners if owner.is_leaf), None), x.shape[1]
+        owners = (id(base(t)) for t in (call.running_mean, call.weight) if t is not None)
+        layer = next((owner for owner in owners if owner in self._owned), None), x.shape[1]
         if x.numel() == 0:
             return x.clone()
         dtype = torch.promote_types(x.dtype, torch.float32)
@@ -129,9 +137,14 @@ class Stillness(TorchFunctionMode):
         self.statistics[(*layer, self._calls[layer])] = Statistics(
             x.numel() // len(mean), mean, square
         )
-        weight, bias = (None if p is None else p.to(dtype) for p in (call.weight, call.bias))
-        variance = scale.to(mean).repeat(len(mean))
-        x = x.contiguous() if len(x) == 1 else x  # torch misreads one row of channels-last data.
-        return torch.batch_norm(
-            x, weight, bias, 0 * variance, variance, False, 0.0, call.eps, False
-        )
+        return _scaled(call, (scale.to(mean) + call.eps).rsqrt())
+
+
+def _scaled(call: Call, factor: Tensor) -> Tensor:
+    """Plain arithmetic, because torch's kernels misread some strides of a single row."""
+    x, shape = call.input, (-1, *[1] * (call.input.dim() - 2))
+    if not (x.dim() > 3 and x.movedim(1, -1).is_contiguous()):
+        x = x.contiguous()  # As BatchNorm's result would be, since the model may take a view of it.
+    gain = factor if call.weight is None else factor * call.weight.view(shape)
+    result = x * gain.to(x.dtype)
+    return result if call.bias is None else result.add_(call.bias.view(shape))
