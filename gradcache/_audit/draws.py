@@ -29,8 +29,10 @@ class FixedDraws(TorchFunctionMode):
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _DROPOUTS and args:
-            return args[0]
+        if name in _DROPOUTS and args:  # The model may write to the result, so that is a copy.
+            return args[0] if name.endswith("_") or kwargs.get("inplace") else args[0].clone()
+        if name == "gumbel_softmax":
+            return _without_gumbel_noise(*args, **kwargs)
         if (place := _ATTENTIONS.get(name)) is not None:
             if len(args) > place:
                 return func(*args[:place], 0.0, *args[place + 1 :], **kwargs)
@@ -61,14 +63,31 @@ def _normal(result: Tensor, mean: Any = 0, std: Any = 1, *_: Any, **__: Any) -> 
 
 
 def _largest(result: Tensor, *args: Any, **named: Any) -> Any:
-    return named.get("high", max((arg for arg in args if type(arg) is int), default=1)) - 1
+    high = named.get("high", named.get("to"))
+    return (max((arg for arg in args if type(arg) is int), default=1) if high is None else high) - 1
+
+
+def _first_possible(result: Tensor, *args: Any, **named: Any) -> Any:
+    """For `multinomial`. The likeliest choices would do too, but rounding could flip them."""
+    is_possible = (args[0] if args else named["input"]) > 0
+    first = is_possible.byte().argsort(dim=-1, descending=True, stable=True)
+    may_repeat = args[2] if len(args) > 2 else named.get("replacement", False)
+    return first[..., : 1 if may_repeat else result.shape[-1]]
+
+
+def _without_gumbel_noise(
+    logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1
+) -> Tensor:
+    """Always a soft sample, because rounding could flip a hard one."""
+    return (logits / tau).softmax(dim)
 
 
 _FIXES: dict[str, Any] = {
     **dict.fromkeys(["rand", "rand_like"], lambda *_, **__: _UNIFORM),
     **dict.fromkeys(["randn", "randn_like"], lambda *_, **__: _NORMAL),
-    **dict.fromkeys(["bernoulli", "bernoulli_", "exponential_"], lambda *_, **__: 1),
-    **dict.fromkeys(["randint", "randint_like"], _largest),
+    **dict.fromkeys(["bernoulli", "bernoulli_", "exponential_", "poisson"], lambda *_, **__: 1),
+    **dict.fromkeys(["randint", "randint_like", "random_"], _largest),
+    "multinomial": _first_possible,
     "uniform_": _uniform,
     "normal": _normal,
     "normal_": lambda result, _, *args, **named: _normal(result, *args, **named),
