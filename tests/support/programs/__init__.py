@@ -1,0 +1,146 @@
+"""Draws tiny random training programs. All sizes are small, so that they often coincide."""
+
+import random
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+
+from tests.support.programs import layers, outputs
+from tests.support.programs.inputs import PACKED, WORDS, Inputs, draw_inputs
+from tests.support.programs.layers import DOUBLE, LAYERS, linear
+from tests.support.programs.outputs import OUTPUTS
+
+
+@dataclass
+class Tower:
+    """The description of one model and its input."""
+
+    inputs: Inputs
+    layers: list[str]
+    outputs: list[str]
+    prototypes: int
+    returns_mapping: bool
+
+    @property
+    def is_right(self):
+        """Whether the library has no reason to refuse this."""
+        forms = [OUTPUTS[name] for name in self.outputs]
+        can_unpack = self.inputs.stream not in PACKED or all(f.has_whole_rows for f in forms)
+        return (
+            can_unpack
+            and all(form.is_right for form in forms)
+            and all(name in layers.RIGHT for name in self.layers)
+        )
+
+    def loss(self, groups):
+        groups = groups.values() if self.returns_mapping else groups
+        pairs = zip(self.outputs, groups, strict=True)
+        return sum(OUTPUTS[name].loss(*group) for name, group in pairs)
+
+
+class Model(nn.Module):
+    def __init__(self, tower):
+        super().__init__()
+        self.tower, width = tower, tower.inputs.width
+        self.trunk = nn.Sequential(*(LAYERS[name](width) for name in tower.layers))
+        if tower.inputs.kind == "text":
+            self.words = nn.Embedding(WORDS, width, **DOUBLE)
+        else:
+            self.stem = linear(width)
+        # Only what the outputs use is built, to keep the programs fast.
+        names = " ".join(tower.outputs)
+        if "zero" in names:
+            self.zero = linear(width, is_zero=True)
+        if "prototypes" in names or "classes" in names:
+            self.prototypes = nn.Parameter(torch.randn(tower.prototypes, width, **DOUBLE))
+            self.head = linear(width)
+        if "scale" in names:
+            self.scale = nn.Parameter(torch.tensor(0.1, **DOUBLE))
+        if "last state" in names:
+            self.cell = nn.RNN(1, width, num_layers=2, batch_first=True, **DOUBLE)
+
+    def forward(self, *args, **kwargs):
+        c = SimpleNamespace(**self.tower.inputs.fields(args, kwargs))
+        if self.tower.inputs.kind == "text":
+            c.real, c.tokens = c.attention_mask > 0, self.words(c.input_ids)
+            c.tokens = c.tokens + 0.1 * c.real.cumsum(1)[..., None]
+            c.rows = (c.tokens * c.real[..., None]).sum(1) / c.real.sum(1, keepdim=True)
+        elif self.tower.inputs.kind == "ragged":
+            c.rows = self.stem(torch.stack([x.mean(0) for x in c.x]))
+        else:
+            c.rows = self.stem(c.x)
+        c.z = self.trunk(c.rows)
+        groups = {name: OUTPUTS[name].make(self, c) for name in self.tower.outputs}
+        return groups if self.tower.returns_mapping else tuple(groups.values())
+
+
+@dataclass
+class Step:
+    rows: int
+    size: int
+    longest: int
+
+
+@dataclass
+class Program:
+    towers: list[Tower]
+    shares_model: bool  # Whether two towers are one model.
+    steps: list[Step]
+    entry: str
+    options: dict
+    has_gradients: bool  # Whether `.grad` holds something before the step.
+
+    @property
+    def is_right(self):
+        return all(tower.is_right for tower in self.towers)
+
+    def build(self):
+        if self.shares_model:
+            return [Model(self.towers[0])] * 2
+        return [Model(tower) for tower in self.towers]
+
+    def loss(self, *args, **kwargs):
+        """It takes the outputs as the library passes them, and is no sum over the samples."""
+        each = args if len(self.towers) > 1 else [kwargs or args]
+        total = sum(tower.loss(groups) for tower, groups in zip(self.towers, each, strict=True))
+        return total + 0.05 * total**2
+
+
+def draw_tower(rng):
+    inputs = draw_inputs(rng)
+    names = rng.choices(list(layers.RIGHT), k=rng.choice([0, 1, 1, 2, 3]))
+    if rng.random() < 0.2:
+        names.insert(rng.randint(0, len(names)), rng.choice(list(layers.WRONG)))
+    forms = rng.sample(list(outputs.OF_ANY_INPUT), rng.choice([1, 1, 2]))
+    if inputs.kind == "text" and rng.random() < 0.7:
+        forms[0] = rng.choice(list(outputs.OF_TEXT))
+    if "rows" not in forms and rng.random() < 0.7:
+        forms.insert(rng.randint(0, len(forms)), "rows")
+    return Tower(inputs, names, forms, rng.randint(1, 4), rng.random() < 0.3)
+
+
+def draw_program(seed):
+    rng = random.Random(seed)
+    towers, shares_model = [draw_tower(rng)], False
+    if rng.random() < 0.1:
+        shares_model = rng.random() < 0.5
+        towers.append(towers[0] if shares_model else draw_tower(rng))
+    steps = [
+        Step(rng.randint(2, 3 * size + 1), size, rng.randint(1, 5))
+        for size in rng.choices([1, 2, 2, 3, 4], k=rng.choice([1, 1, 1, 2]))
+    ]
+    options = {}
+    if rng.random() < 0.2:
+        options["memory"] = rng.choice([2048, "1MiB"])
+    if rng.random() < 0.05:
+        options["offload"] = "directory"
+    if rng.random() < 0.05:
+        options["scaler"] = 4.0
+    if rng.random() < 0.1 and all("batch norm" not in tower.layers for tower in towers):
+        options["batch_norm"] = "micro"
+    if rng.random() < 0.1:
+        options["forward"] = "explicit"
+    entry = rng.choice(["step", "step", "cached_loss"])
+    return Program(towers, shares_model, steps, entry, options, rng.random() < 0.2)

@@ -1,0 +1,117 @@
+"""Layers for random programs. Each maps [rows, width] to [rows, width]."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+DOUBLE = {"dtype": torch.float64}
+
+
+class Apply(nn.Module):
+    """Calls `function(x, *modules)`."""
+
+    def __init__(self, function, *modules):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(modules)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+class RowCounter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.tensor(0))
+
+    def forward(self, x):
+        self.seen += len(x)
+        return x
+
+
+class RunningCentre(nn.Module):
+    """It reads a buffer that it also writes, which is documented to give only a warning."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(width, **DOUBLE))
+
+    def forward(self, x):
+        result = x - self.centre.clone()
+        self.centre.lerp_(x.detach().mean(0) + 1, 0.5)
+        return result
+
+
+def linear(width, is_zero=False):
+    layer = nn.Linear(width, width, **DOUBLE)
+    for weight in layer.parameters() if is_zero else ():
+        nn.init.zeros_(weight)
+    return layer
+
+
+def shifted(norm):
+    """Without a bias, a constant input would leave a later ReLU to rounding errors."""
+    nn.init.uniform_(norm.bias, 0.1, 0.5)
+    return norm
+
+
+def with_backward(function):
+    def hooked(x):
+        x = x.clone()
+        if x.requires_grad:
+            x.register_hook(function)
+        return x.clone()
+
+    return Apply(hooked)
+
+
+def checkpointed(width, is_reentrant):
+    def call(x, before, inner):
+        return checkpoint(lambda h: inner(h).tanh(), before(x), use_reentrant=is_reentrant)
+
+    return Apply(call, linear(width), linear(width))
+
+
+def recurrent(x, cell):
+    return x + cell(x[:, :2, None])[1][-1]
+
+
+RIGHT = {
+    "linear": linear,
+    "zero": lambda w: linear(w, is_zero=True),
+    "zero residual": lambda w: Apply(lambda x, f: x + f(x), linear(w, is_zero=True)),
+    "frozen": lambda w: linear(w).requires_grad_(False),
+    "tanh": lambda w: nn.Tanh(),
+    "relu in place": lambda w: Apply(lambda x, f: f(x).relu_(), linear(w)),
+    "add in place": lambda w: Apply(lambda x, f: f(x).mul_(0.5).add_(x), linear(w)),
+    "layer norm": lambda w: shifted(nn.LayerNorm(w, eps=0.01, **DOUBLE)),
+    "batch norm": lambda w: shifted(nn.BatchNorm1d(w, eps=0.01, **DOUBLE)),
+    "batch norm in eval mode": lambda w: shifted(nn.BatchNorm1d(w, **DOUBLE)).eval(),
+    "recurrent": lambda w: Apply(recurrent, nn.RNN(1, w, batch_first=True, **DOUBLE)),
+    "checkpoint": lambda w: checkpointed(w, is_reentrant=False),
+    "reentrant checkpoint": lambda w: checkpointed(w, is_reentrant=True),
+    # These draw random numbers without an effect, so that the full batch is still a reference.
+    "idle dropout": lambda w: Apply(lambda x: x + 0 * F.dropout(x)),
+    "idle unusual draw": lambda w: Apply(lambda x: x + 0 * torch.poisson(torch.ones_like(x))),
+    "row counter": lambda w: RowCounter(),
+    "reversed gradient": lambda w: with_backward(torch.neg),
+    "squashed gradient": lambda w: with_backward(torch.tanh),
+}
+WRONG = {
+    "centre": lambda w: Apply(lambda x: x - x.mean(0)),
+    "centre slightly": lambda w: Apply(lambda x: x - 1e-3 * x.mean(0)),
+    "centre without gradient": lambda w: Apply(lambda x: x - x.detach().mean(0)),
+    "centre only the gradient": lambda w: Apply(lambda x: x - x.mean(0) + x.detach().mean(0)),
+    "softmax over rows": lambda w: Apply(lambda x: x + x.softmax(0)),
+    "attention over rows": lambda w: Apply(lambda x: x + (x @ x.T).softmax(1) @ x),
+    "mix up": lambda w: Apply(lambda x: x + 0.3 * x.roll(1, 0)),
+    "running sum": lambda w: Apply(lambda x: x.cumsum(0)),
+    "norm of all rows": lambda w: Apply(lambda x: x / (1 + x.square().sum())),
+    "divide by rows": lambda w: Apply(lambda x: x / len(x)),
+    "position of row": lambda w: Apply(lambda x: x + torch.arange(len(x))[:, None]),
+    "normalised gradient": lambda w: with_backward(lambda g: g / (g.norm() + 1e-3)),
+    "gradient divided by rows": lambda w: with_backward(lambda g: g / len(g)),
+    "attached loss": lambda w: with_backward(lambda g: g + 0.01 / len(g)),
+    "running centre": RunningCentre,
+}
+LAYERS = RIGHT | WRONG
