@@ -109,7 +109,7 @@ def judge(seed, directory):
     models, plain = twins(program, seed)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for number, step in enumerate(program.steps):
+        for step in program.steps:
             outcome, reason = judge_step(program, step, models, plain, rng, directory)
             if outcome != EXACT:
                 break
@@ -119,7 +119,7 @@ def judge(seed, directory):
     is_told = has_such_a_buffer and any("buffer that it also writes" in each for each in said)
     if outcome == WRONG and is_told and reason.startswith("The error"):
         outcome = WARNED
-    return outcome, f"Step {number}: {reason:.200} Warnings: {[each[:110] for each in said]}"
+    return outcome, f"{step}: {reason:.200} Warnings: {[each[:110] for each in said]}"
 
 
 def run(seeds):

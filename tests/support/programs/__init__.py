@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.support.programs import layers, outputs
-from tests.support.programs.inputs import PACKED, WORDS, Inputs, draw_inputs
+from tests.support.programs.inputs import CUT, PACKED, WORDS, Inputs, draw_inputs
 from tests.support.programs.layers import DOUBLE, LAYERS, linear
 from tests.support.programs.outputs import OUTPUTS
 
@@ -65,7 +65,7 @@ class Model(nn.Module):
         c = SimpleNamespace(**self.tower.inputs.fields(args, kwargs))
         if self.tower.inputs.kind == "text":
             c.real, c.tokens = c.attention_mask > 0, self.words(c.input_ids)
-            c.tokens = c.tokens + 0.1 * c.real.cumsum(1)[..., None]
+            c.tokens = c.tokens + 0.1 * c.real.cumsum(1).double()[..., None]
             c.rows = (c.tokens * c.real[..., None]).sum(1) / c.real.sum(1, keepdim=True)
         elif self.tower.inputs.kind == "ragged":
             c.rows = self.stem(torch.stack([x.mean(0) for x in c.x]))
@@ -116,9 +116,17 @@ def draw_tower(rng):
     forms = rng.sample(list(outputs.OF_ANY_INPUT), rng.choice([1, 1, 2]))
     if inputs.kind == "text" and rng.random() < 0.7:
         forms[0] = rng.choice(list(outputs.OF_TEXT))
-    if "rows" not in forms and rng.random() < 0.7:
+    # Without an output that has rows, the audit cannot know how other streams were cut.
+    is_known = inputs.stream in ("split", "auto", "collate", "tokens")
+    if "rows" not in forms and (rng.random() < 0.7 or not is_known):
         forms.insert(rng.randint(0, len(forms)), "rows")
-    return Tower(inputs, names, forms, rng.randint(1, 4), rng.random() < 0.3)
+    if outputs.READS_PADDING & set(forms) and inputs.stream not in CUT + PACKED:
+        inputs.shows_padding = True
+        inputs.stream = inputs.stream.removeprefix("tokens with ")
+    tower = Tower(inputs, names, forms, rng.randint(1, 4), rng.random() < 0.3)
+    if not tower.is_right:
+        tower.layers = [name for name in names if name not in layers.HIDING]
+    return tower
 
 
 def draw_program(seed):

@@ -13,7 +13,7 @@ from gradcache import group, split
 WORDS = 7
 Vectors = namedtuple("Vectors", "x y")
 CONTAINERS = {
-    "vectors": ["tensor", "tuple", "mapping", "named tuple", "with constants"],
+    "vectors": ["tensor", "tuple", "mapping", "named tuple", "with constants", "list of views"],
     "text": ["mapping", "tuple"],
     "ragged": ["mapping"],
 }
@@ -29,9 +29,15 @@ class Inputs:
     stream: str
     side: str  # Where text is padded.
     width: int
+    shows_padding: bool = False  # Whether the first micro-batch must have a padded row.
 
     def samples(self, rng, count, longest):
-        return [self._sample(rng, rng.randint(1, longest)) for _ in range(count)]
+        lengths = [rng.randint(1, longest) for _ in range(count)]
+        if self.shows_padding:
+            lengths[0] = lengths[1] + 1
+        if self.kind == "ragged" and self.stream not in ("split", "auto", "collate"):
+            lengths[0] = 6  # Two samples of two rows each could also be two views.
+        return [self._sample(rng, length) for length in lengths]
 
     def _sample(self, rng, length):
         sample = {"y": torch.tensor(rng.randrange(3))}
@@ -47,8 +53,10 @@ class Inputs:
             return batch["x"]
         if self.container == "named tuple":
             return Vectors(**batch)
+        if self.container == "list of views":
+            return {"y": batch["y"], "views": [batch["x"], batch["x"].sin()]}
         if self.container == "with constants":
-            return batch | {"task": "train", "gain": torch.ones(1, self.width)}
+            return batch | {"task": "train", "gain": torch.ones(1, self.width).double()}
         return tuple(batch.values()) if self.container == "tuple" else batch
 
     def _column(self, key, values):
@@ -64,10 +72,14 @@ class Inputs:
             return {"x": args[0], "y": (args[0][:, 0] * 100).long() % 3}
         if self.container == "named tuple":
             return args[0]._asdict()
+        if self.container == "list of views":
+            first, second = kwargs["views"]
+            return {"y": kwargs["y"], "x": first + second}
         keys = ["y", "input_ids", "attention_mask", "tags"] if self.kind == "text" else ["y", "x"]
         return kwargs or dict(zip(keys, args, strict=True))
 
     def micro_batches(self, rng, samples, size):
+        size = max(size, 1 + self.shows_padding)
         if self.stream == "collate":
             return split(samples, size, collate=self.collate)
         if self.stream == "tokens with collate":
@@ -76,7 +88,9 @@ class Inputs:
             loader = DataLoader(samples, size, collate_fn=self.collate, generator=torch.Generator())
             return loader if self.stream == "loader" else next(iter(group(loader, len(samples))))
         if self.stream == "by hand":
-            ends = accumulate((rng.randint(1, size + 1) for _ in samples), initial=0)
+            ends = accumulate(
+                (rng.randint(1 + self.shows_padding, size + 1) for _ in samples), initial=0
+            )
             return [self.collate(samples[a:b]) for a, b in pairwise(ends) if samples[a:b]]
         batch = self.collate(samples)
         if self.stream in PACKED:

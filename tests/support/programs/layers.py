@@ -83,6 +83,7 @@ RIGHT = {
     "frozen": lambda w: linear(w).requires_grad_(False),
     "tanh": lambda w: nn.Tanh(),
     "relu in place": lambda w: Apply(lambda x, f: f(x).relu_(), linear(w)),
+    "leaky relu in place": lambda w: Apply(lambda x, f: F.leaky_relu_(f(x), 0.3), linear(w)),
     "add in place": lambda w: Apply(lambda x, f: f(x).mul_(0.5).add_(x), linear(w)),
     "layer norm": lambda w: shifted(nn.LayerNorm(w, eps=0.01, **DOUBLE)),
     "batch norm": lambda w: shifted(nn.BatchNorm1d(w, eps=0.01, **DOUBLE)),
@@ -115,3 +116,6 @@ WRONG = {
     "running centre": RunningCentre,
 }
 LAYERS = RIGHT | WRONG
+# These can hide a fault from the audit, as docs/exactness.md says: the first by being dead on the
+# audit's samples, the second by a draw that cannot be held still. Only right programs have them.
+HIDING = ("relu in place", "idle unusual draw")

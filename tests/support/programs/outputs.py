@@ -22,7 +22,8 @@ def score(*values):
 
 
 def masked(values, real):
-    return score(values * real.reshape(*real.shape, *[1] * (values.dim() - real.dim())))
+    """It ignores the side of the padding, which a loader need not show in any micro-batch."""
+    return score(values[real > 0], real.sum(1), torch.tensor(real.shape))
 
 
 def by_label(values, labels):
@@ -51,7 +52,7 @@ OF_ANY_INPUT = {
     "numbers": Output(lambda m, c: (c.z.sum(1),)),
     "labels": Output(lambda m, c: (c.y,)),
     "flags": Output(lambda m, c: (c.y > 0,)),
-    "equal weights": Output(lambda m, c: (torch.ones(len(c.z)),)),
+    "equal weights": Output(lambda m, c: (torch.ones(len(c.z), dtype=torch.float64),)),
     "detached": Output(lambda m, c: (c.z.detach(),)),
     "zero head": Output(lambda m, c: (m.zero(c.z),)),
     "flat zero head": Output(lambda m, c: (m.zero(c.z).flatten(),)),
@@ -106,6 +107,10 @@ OF_TEXT = {
     "tokens, mask, tags": Output(
         lambda m, c: (c.tokens, c.real, c.tags), lambda x, real, tags: by_label(x, tags)
     ),
+    "tokens, tags under the mask": Output(
+        lambda m, c: (c.tokens, c.real, c.tags), lambda x, real, tags: masked(x.sum(2) * tags, real)
+    ),
+    "padding": Output(lambda m, c: (c.real, c.tags)),
     "zero tokens, mask": Output(lambda m, c: (m.zero(c.tokens), c.real), masked),
     "token losses, mask": Output(lambda m, c: (token_losses(c), c.real), masked),
     "token sums, count": Output(lambda m, c: (token_losses(c).sum(1), c.real.sum())),
@@ -122,3 +127,5 @@ OF_TEXT = {
     "token mean": Output(lambda m, c: (token_losses(c).sum() / c.real.sum(),), is_right=False),
 }
 OUTPUTS = OF_ANY_INPUT | OF_TEXT
+# Their losses read the padding. Where each micro-batch is padded on its own, one must show how.
+READS_PADDING = {"tokens, mask, tags", "tokens, unused mask", "padding"}
