@@ -7,13 +7,14 @@ from torch import Tensor
 
 from gradcache._audit import Audit
 from gradcache._cache.cache import Cache, columns_of
+from gradcache._cache.layout import Layout
 from gradcache._calling import call_loss
 from gradcache._checks.batch_norm import refuse_local_batch_norm
 from gradcache._checks.moving_weights import refuse_moving_weights, warn_of_moving_weights
 from gradcache._checks.outputs import OutputCheck
 from gradcache._checks.side_channels import refuse_side_channels
 from gradcache._errors import UsageError, blaming_the_loss
-from gradcache._joining import find_layouts
+from gradcache._joining import find_layouts, rehearsal_layouts
 from gradcache._model.graphs import Survey
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.weights import WeightWatch
@@ -39,7 +40,7 @@ class Objective:
 
     def __call__(self) -> Tensor:
         layouts = [
-            audit.layouts(tower, cache) if audit else find_layouts(tower, cache, None)
+            self._layouts(tower, cache, audit)
             for tower, cache, audit in zip(self.towers, self.caches, self.audits, strict=True)
         ]
         began, ranks = clock(), self.ranks
@@ -61,6 +62,12 @@ class Objective:
             self._check_graph(loss, began)
         ranks.meet("the loss's gradient")
         return loss
+
+    def _layouts(self, tower: Tower, cache: Cache, audit: Audit | None) -> dict[int, Layout]:
+        if self.is_rehearsal:
+            tower.wait_for_other_ranks()
+            return rehearsal_layouts(cache)
+        return audit.layouts(tower, cache) if audit else find_layouts(tower, cache, None)
 
     def _check_graph(self, loss: Tensor, began: int) -> None:
         if not loss.requires_grad:

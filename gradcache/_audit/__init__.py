@@ -5,14 +5,17 @@ joined, and whether the model mixes samples. One backward pass shows whether gra
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from gradcache._audit import messages
+from gradcache._audit.doubts import telling_batches
 from gradcache._audit.examination import Verdict
 from gradcache._audit.memory import Record, record_for
 from gradcache._audit.messages import Mismatch
 from gradcache._audit.probe import Probe
 from gradcache._audit.search import Search
 from gradcache._audit.stillness import CannotAudit
+from gradcache._audit.zeros import without_zero_weights
 from gradcache._cache.cache import Cache
 from gradcache._cache.layout import Layout
 from gradcache._errors import InexactError, warn_once
@@ -98,8 +101,11 @@ class Audit:
             if not verdict.fits(*shape):
                 verdict = _unaudited(tower, "its outputs have another form for fewer samples")
             record.learn(verdict, trimmed)
-            if verdict.untrims and any(batch.trimmed for batch in tower.batches):
-                raise RefusedByAudit(f"{messages.UNTRIMMED} This step was undone: take it again.")
+        while telling := telling_batches(tower, cache, verdict):
+            retrial = self._examine(tower, [*telling, tower.batches[0]], in_full=True)
+            record.verdict = verdict = verdict.amended(retrial)
+        if verdict.untrims and any(batch.trimmed for batch in tower.batches):
+            raise RefusedByAudit(f"{messages.UNTRIMMED} This step was undone: take it again.")
         layouts = find_layouts(tower, cache, verdict.forms)
         for message in verdict.warnings:
             warn_once((tower.encoder.model, message[:40]), message)
@@ -107,11 +113,15 @@ class Audit:
             cache.expect_equal_replays()
         return layouts
 
-    def _examine(self, tower: Tower, batches: Sequence[MicroBatch]) -> Verdict:
+    def _examine(
+        self, tower: Tower, batches: Sequence[MicroBatch], in_full: bool = False
+    ) -> Verdict:
         probe = Probe(tower, self._state, self._ranks, self._pools_statistics)
         search = Search(probe, self._name, self._precision, self._split, self._ranks.in_lockstep)
         try:
-            return search.verdict(batches)
+            is_sharded = self._ranks.in_lockstep
+            with nullcontext() if is_sharded else without_zero_weights(tower.encoder.model):
+                return search.verdict(batches, in_full)
         except Mismatch as mismatch:
             doubt = f" {tower.reader.doubt}" if tower.reader.doubt else ""
             raise RefusedByAudit(f"{mismatch}{doubt}") from None

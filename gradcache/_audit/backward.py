@@ -15,6 +15,7 @@ from gradcache._joining.form import Form
 
 _SMALL = 2**-8  # A power of two, so that a linear backward pass scales without rounding.
 _MOST_ORDERS = 4
+_FEW_ACTIVATIONS = 2**16  # A graph of this many values fits anywhere.
 
 Grads = dict[int, Tensor]  # By the position of an output.
 
@@ -44,22 +45,27 @@ class BackwardTest:
         """The forms that are left, since gradients tell orders apart that equal values cannot."""
         if not (self._probe.can_differentiate and self._grads):
             return found
-        self._refuse_hidden_reductions(found, limit)
+        found = self._without_hidden_reductions(found, limit)
         least = 1.0
         for choice in range(min(_MOST_ORDERS, max(len(found[place]) for place in self._grads))):
             chosen = {p: found[p][min(choice, len(found[p]) - 1)] for p in self._grads}
             is_open = any(len(found[place]) > 1 for place in self._grads)
             least = min(least, apart := self._compare(chosen, limit, is_open))
             if apart <= limit:
-                return {**found, **{place: [form] for place, form in chosen.items()}}
+                return found | {p: found[p][found[p].index(form) :] for p, form in chosen.items()}
         raise Mismatch(messages.BACKWARD, distance=least)
 
-    def _refuse_hidden_reductions(self, found: dict[int, list[Form]], limit: float) -> None:
+    def _without_hidden_reductions(
+        self, found: dict[int, list[Form]], limit: float
+    ) -> dict[int, list[Form]]:
         """Behind a layer of zeros, a mean over the samples has one value but not one gradient."""
         shared = {p: grad for p, grad in self._grads.items() if found[p][0].kind == "shared"}
         for place in shared if shared and self._differs_by_piece(shared) > limit / 4 else ():
             if len(shared) == 1 or self._differs_by_piece({place: shared[place]}) > limit / 4:
-                raise Mismatch(messages.REDUCTION, name=self._names[place])
+                found = found | {place: found[place][1:]}  # It can still be a sum.
+                if not found[place]:
+                    raise Mismatch(messages.REDUCTION, name=self._names[place])
+        return found
 
     def _differs_by_piece(self, grads: Grads) -> float:
         return distance(*(self._gradient(piece, grads) for piece in self._sample.pieces))
@@ -77,7 +83,8 @@ class BackwardTest:
         small = self._gradient(sample.pieces[0], _scaled(left))
         is_linear = distance(small / _SMALL, again.gradient) <= limit / 4
         is_hidden = any(chosen[p].kind == "rows" and not again.items[p].any() for p in left)
-        if sample.is_oversized and is_linear and not (is_open or is_hidden):
+        is_large = sum(shape.numel() for shape in self._whole.mode.shapes) > _FEW_ACTIVATIONS
+        if sample.is_oversized and is_large and is_linear and not (is_open or is_hidden):
             return 0.0  # Nothing calls for a graph that is larger than a micro-batch's.
         summed = again.gradient + self._gradient(sample.pieces[1], right)
         apart = distance(summed, self._gradient(sample.whole, whole))

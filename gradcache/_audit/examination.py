@@ -54,9 +54,29 @@ class Verdict:
     is_repeatable: bool = False  # Whether two equal calls gave equal bits.
     untrims: bool = False
     warnings: tuple[str, ...] = ()
+    blank: frozenset[int] = frozenset()  # The outputs in which the samples did not differ.
+    retrials: int = 0  # How often other samples were examined, to settle a doubt.
 
     def fits(self, structure: _tree.Node | None, dims: tuple[int, ...]) -> bool:
         return self.forms is None or (self.structure, self.dims) == (structure, dims)
+
+    def amended(self, retrial: "Verdict") -> "Verdict":
+        """This verdict, with what other samples have shown about the outputs that were in doubt."""
+        counted = replace(self, retrials=self.retrials + 1)
+        if not (self.forms and retrial.forms and retrial.fits(self.structure, self.dims)):
+            return counted
+        found = dict(self.forms)
+        for place, fits in retrial.forms.items():
+            left = [form for form in found[place] if any(map(form.is_arranged_like, fits))]
+            if place in self.blank or len(found[place]) > 1:
+                found[place] = tuple(left) or fits
+        return replace(
+            counted,
+            forms=found,
+            blank=self.blank & retrial.blank,
+            untrims=self.untrims or retrial.untrims,
+            warnings=(*self.warnings, *retrial.warnings),
+        )
 
 
 class Examination:
@@ -66,6 +86,7 @@ class Examination:
         self._probe, self._sample, self._name, self._precision = probe, sample, name, precision
         self._warnings: list[str] = []
         self._replaced: dict[int, Result] = {}
+        self._reordered: dict[tuple[int, int], Result] = {}
         probe.hold([])
         left = probe.call(sample.pieces[0])
         self._is_stateful = left.changes_attributes
@@ -141,17 +162,23 @@ class Examination:
         return self._conclude(found, test.is_repeatable)
 
     def _conclude(self, found: dict[int, list[Form]], is_repeatable: bool = False) -> Verdict:
-        """Equal values leave the order open. Such an output follows one with as many rows."""
-        known = {sum(fits[0].blocks): fits[0].blocks for fits in found.values() if len(fits) == 1}
-        for place, fits in found.items():
-            like = [form for form in fits if form.blocks == known.get(sum(form.blocks))]
-            found[place] = like[:1] if like and fits[0].kind == "rows" else fits
+        """Equal values leave the order open. Such an output is likely to follow another's order."""
+        known = [fits[0].blocks for fits in found.values() if len(fits) == 1 and fits[0].blocks]
+        for fits in found.values():
+            fits.sort(key=lambda form: form.blocks not in known)
+        blank = (
+            place
+            for place, fits in found.items()
+            if fits[0].kind == "rows"
+            and forms.is_blank(self._outputs(place)[1], place in self._pieces[0].trainable)
+        )
         return Verdict(
             structure=self._whole.structure,
             forms={place: tuple(fits) for place, fits in found.items()},
             dims=tuple(self._whole.items[place].dim() for place in self._tensors),
             is_repeatable=is_repeatable,
             warnings=tuple(self._warnings),
+            blank=frozenset(blank),
         )
 
     def _compare_structure(self) -> None:
@@ -202,8 +229,31 @@ class Examination:
         if least > limit and not may_have_flipped:
             message = messages.VALUES if best.kind == "rows" else messages.REDUCTION
             raise Mismatch(message, name=name, distance=min(least, 1))
-        fits = fits[:1] if fits[0].kind != "rows" else [f for f in fits if f.dim == fits[0].dim]
+        fits = [form for form in fits if form.dim == fits[0].dim]
+        if not may_have_flipped:
+            self._try_other_orders(place, fits[0], limit)
         return [forms.with_padding(form, size, whole, pieces) for form in fits]
+
+    def _try_other_orders(self, place: int, form: Form, limit: float) -> None:
+        """Where one order of the pieces can fit by chance, another must fit too."""
+        pieces, sides = self._outputs(place)[1], []
+        if form.kind == "sum" and not (pieces[0] * pieces[1]).any():  # It could be a maximum.
+            sides = [(0, 0) if pieces[0].any() else (1, 1)]
+        elif form.kind == "rows" and (self._whole.mode.choices or not form.blocks):
+            sides = [(1, 0)]  # The rows could be sorted, or be indices into the batch.
+        for order in sides:
+            if order not in self._reordered:
+                self._reordered[order] = self._call_on_both(self._sample.batch_of(*order))
+            other, parts = self._reordered[order], [pieces[side] for side in order]
+            if other.structure != self._whole.structure or other.drawn != self._whole.drawn:
+                continue
+            whole, size = other.items[place], self._sample.size
+            possible = forms.forms_by_shape(whole, parts, size)
+            alike = (each for each in possible if each.kind == form.kind)
+            apart = min((max(forms.distances(f, size, whole, parts)) for f in alike), default=1.0)
+            if apart > limit:
+                message = messages.VALUES if form.kind == "rows" else messages.REDUCTION
+                raise Mismatch(message, name=self._names[place], distance=min(apart, 1))
 
     def _unmixed(self, place: int, fits: list[Form], sides: Iterable[int]) -> list[Form]:
         """The forms under which a piece's part stays as it is when the other piece is replaced."""

@@ -34,9 +34,7 @@ def layout_of(form: Form, size: int) -> Layout:
 def distances(form: Form, size: int, whole: Tensor, pieces: Sequence[Tensor]) -> list[float]:
     """How far each piece is from its part of the whole, if the output has this form."""
     if form.kind == "sum":
-        # A sum with a term of zero cannot be told from a maximum, or from a constant.
-        is_telling = all(piece.any() for piece in pieces)
-        return [distance(pieces[0] + pieces[1], whole) if is_telling else math.inf] * 2
+        return [distance(pieces[0] + pieces[1], whole)] * 2
     parts = layout_of(form, size).split(whole, [piece.shape for piece in pieces])
     return [distance(piece, part) for piece, part in zip(pieces, parts, strict=True)]
 
@@ -47,7 +45,7 @@ def forms_by_shape(whole: Tensor, pieces: Sequence[Tensor], size: int) -> list[F
     if not len(left) == len(right) == whole.dim():
         return []
     found = []
-    if left == right == whole.shape:
+    if left == right == whole.shape and whole.numel():
         found += [Form("shared")] if whole.dtype == torch.bool else [Form("shared"), Form("sum")]
     for dim in range(whole.dim()):
         width = 0 if dim else 1
@@ -63,6 +61,11 @@ def forms_by_shape(whole: Tensor, pieces: Sequence[Tensor], size: int) -> list[F
         for blocks in _blocks(whole, pieces, dim, size, is_ragged=len(sides) > 1):
             found += [Form("rows", dim, blocks, pads_left=side) for side in sides]
     return found
+
+
+def is_blank(pieces: Sequence[Tensor], is_trainable: bool) -> bool:
+    """Whether rows show nothing of how they depend on the samples. Labels are often equal."""
+    return not any(x.numel() for x in pieces) or (is_trainable and distance(*pieces) == 0)
 
 
 def _blocks(

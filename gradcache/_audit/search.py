@@ -1,8 +1,9 @@
 """Chooses how to read a stream's micro-batches, and examines samples until one decides."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gradcache._audit import messages, samples
@@ -36,44 +37,54 @@ class Search:
         self._probe, self._name, self._precision = probe, name, precision
         self._split, self._in_lockstep = split, in_lockstep
 
-    def verdict(self, batches: Sequence[MicroBatch]) -> Verdict:
-        split = self._split
+    def verdict(self, batches: Sequence[MicroBatch], in_full: bool = False) -> Verdict:
+        """From a few samples of the first two micro-batches, or with `in_full` from all of them."""
+        split, cut = self._split, partial(samples.cut_samples, batches, in_full=in_full)
         if split is not None and split.samples and split.collate:
-            return self._of_collated(split.samples, split.collate, batches)
+            return self._of_collated(split.samples, split.collate, batches, in_full)
         if split is not None or batches[0].origins:
-            return self._decide(samples.cut_samples(batches), is_certain=True)
+            return self._decide(cut(), is_certain=True)
         if samples.is_cut_along_dimension_one(batches):
-            return self._decide(samples.cut_samples(batches, dim=1))
-        return self._of_unknown_cut(batches)
+            return self._decide(cut(dim=1))
+        if samples.has_lists_of_samples(batches):
+            with suppress(CannotAudit):
+                return self._decide(cut(has_lists=True))
+        return self._of_unknown_cut(batches, cut)
 
     def _of_collated(
-        self, groups: list[list[Any]], collate: Any, batches: Sequence[MicroBatch]
+        self, groups: list[list[Any]], collate: Any, batches: Sequence[MicroBatch], in_full: bool
     ) -> Verdict:
         """Cutting a micro-batch takes less memory, but collating again is sure to be right."""
         with suppress(Mismatch, CannotAudit):
-            if samples.has_one_leading_size(batches):
-                verdict = self._decide(samples.cut_samples(batches))
+            if not in_full and samples.has_one_leading_size(batches):
+                verdict = self._decide(samples.cut_samples(batches, may_pad=False))
                 if _has_rows_first(verdict):
                     return verdict
-        few = [sample for group in groups[:4] for sample in group][: 2 * min(len(groups[0]), 2)]
+        few = [sample for group in groups[:4] for sample in group]
+        few = few[: 4 if len(groups[0]) > 1 and len(few) > 3 else 2]
+        halves = [few[: len(few) // 2], few[len(few) // 2 :]]
+        if in_full:
+            halves = [groups[batch.index] for batch in batches[:2]]
         try:
             with self._probe.without_draws():
-                found = list(samples.collated_samples(few, collate))
+                found = [samples.collated_sample(halves, collate)]
         except Exception as error:
             raise CannotAudit(_reason(error)) from None
         return self._decide(found, is_certain=True)
 
-    def _of_unknown_cut(self, batches: Sequence[MicroBatch]) -> Verdict:
+    def _of_unknown_cut(
+        self, batches: Sequence[MicroBatch], cut: Callable[..., Iterable[Sample]]
+    ) -> Verdict:
         """Samples are on dimension 0, unless that fails and another reading is borne out."""
         outcome: Verdict | Exception = CannotAudit(samples.UNCUT)
         try:
             if samples.has_one_leading_size(batches):
-                outcome = self._decide(samples.cut_samples(batches))
+                outcome = self._decide(cut())
         except (Mismatch, CannotAudit) as error:
             outcome = error.with_traceback(None)
         if isinstance(outcome, Verdict) and _has_rows_first(outcome):
             return outcome
-        others = [samples.cut_samples(batches, dim=1)]
+        others = [cut(dim=1, may_pad=False)]
         if isinstance(outcome, CannotAudit):
             others.insert(0, samples.concatenated_samples(batches))
         for reading in others:
@@ -95,6 +106,8 @@ class Search:
         for sample in found:
             if sample.is_unusual and self._in_lockstep:
                 continue  # If the forward failed on a single sample, other ranks would wait.
+            if mismatch:  # A finding in the backward pass can only be confirmed with a graph.
+                sample = replace(sample, is_oversized=False)
             try:
                 return self._examine(sample, is_certain)
             except Mismatch as error:

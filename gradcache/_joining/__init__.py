@@ -31,16 +31,33 @@ def find_layouts(tower: Tower, cache: Cache, forms: Forms | None) -> dict[int, L
     return layouts
 
 
+def rehearsal_layouts(cache: Cache) -> dict[int, Layout]:
+    """A rehearsal's values do not matter, so any layout that reaches every piece will do."""
+    layouts = {}
+    for position, column in cache.columns.items():
+        first = column.shapes[0]
+        for index, shape in enumerate(column.shapes):
+            if (len(shape), shape[2:]) != (len(first), first[2:]):
+                raise column.unjoinable(f"shape {tuple(first)}", tuple(shape), index)
+        layouts[position] = Layout("sum" if len(set(column.shapes)) == 1 else "rows")
+    return layouts
+
+
 def _measured(tower: Tower, cache: Cache, forms: Forms) -> dict[int, Layout]:
     layouts, untrimmed = {}, None
     for position, column in cache.columns.items():
-        form, *others = forms[position]
+        form = _possible(tower, column, forms[position])[0]
         layout = _layout(tower, column, form, list(cache.columns.values()))
         if tower.batches[0].origins and form.padding is not None:
             untrimmed = untrimmed or rules.untrimmed_outputs(tower)
             layout = replace(layout, width=untrimmed[position].shape[0 if form.dim else 1])
-        for other in others:
-            _warn_if_it_matters(tower, column, layout, _layout(tower, column, other, []))
+        if choice_matters(tower, column, forms[position]):
+            warn_once(
+                (tower.encoder.model, "unknown form"),
+                f"The rows that the audit tried had equal values in {column.name}, so it could not "
+                "tell how to join that output. If it stacks views, return them as a tuple. If it "
+                "is a sum over samples, return one value for each sample.",
+            )
         if len(form.blocks) > 1:
             warn_once(
                 (tower.encoder.model, "stacked views"),
@@ -52,7 +69,8 @@ def _measured(tower: Tower, cache: Cache, forms: Forms) -> dict[int, Layout]:
     return layouts
 
 
-def _layout(tower: Tower, column: Column, form: Form, columns: list[Column]) -> Layout:
+def _layout(tower: Tower, column: Column, form: Form, columns: list[Column] | None) -> Layout:
+    """The padding is looked for among the `columns`. With None, it is left open."""
     first, dim = column.shapes[0], form.dim
     free = {dim, 0 if dim else 1} if form.kind == "rows" else set()
     for index, shape in enumerate(column.shapes):
@@ -62,11 +80,11 @@ def _layout(tower: Tower, column: Column, form: Form, columns: list[Column]) -> 
         return form.layout()
     layout = _arranged(tower, column, form)
     ragged = [i for i, shape in enumerate(column.shapes) if _differences(shape, first) - {dim}]
-    if not ragged or form.padding is not None:
+    if not ragged or form.padding is not None or columns is None:
         return layout
-    if dim or layout.order is not None or not (found := padded_like_its_rows(column, columns)):
+    if dim or not (found := padded_like_its_rows(column, columns)):
         raise column.unjoinable(f"shape {tuple(first)}", tuple(column.shapes[ragged[0]]), ragged[0])
-    layout, is_known = found
+    layout, is_known = replace(found[0], order=layout.order), found[1]
     if not is_known and not column.dtype.is_floating_point:
         warn_once(
             (tower.encoder.model, "padding"),
@@ -94,20 +112,34 @@ def _arranged(tower: Tower, column: Column, form: Form) -> Layout:
         return replace(form, blocks=blocks).layout(samples, original_order(origins))
     if len(form.blocks) < 2:
         return form.layout()
-    each, widths = sum(form.blocks), {tuple(shape[1:] for shape in b.shapes) for b in batches}
-    if any(size % each for size in sizes) or len(widths) > 1:
+    if not _has_these_views(tower, column, form):
         raise UsageError(
             f"{column.name} stacks several views, and the micro-batches differ in more than their "
             "number of samples, so the views cannot be told apart. Return them as a tuple."
         )
-    return form.layout([size // each for size in sizes])
+    return form.layout([size // sum(form.blocks) for size in sizes])
 
 
-def _warn_if_it_matters(tower: Tower, column: Column, taken: Layout, other: Layout) -> None:
-    if not torch.equal(taken.join(column.pieces()), other.join(column.pieces())):
-        warn_once(
-            (tower.encoder.model, "unknown order"),
-            f"The rows that the audit tried had equal values in {column.name}, so it could not "
-            "tell whether that output stacks several views. Its rows are joined micro-batch by "
-            "micro-batch. If it does stack views, return them as a tuple.",
-        )
+def _has_these_views(tower: Tower, column: Column, form: Form) -> bool:
+    """A view's rows may depend on the input's width, so the input must bear out their number."""
+    counts = [shape[form.dim] / sum(form.blocks) for shape in column.shapes]
+    if len({tuple(shape[1:] for shape in batch.shapes) for batch in tower.batches}) == 1:
+        return all(count.is_integer() for count in counts)
+    pairs = zip(counts, tower.batches, strict=True)
+    return all(any(shape[:1] == (count,) for shape in batch.shapes) for count, batch in pairs)
+
+
+def _possible(tower: Tower, column: Column, forms: Sequence[Form]) -> Sequence[Form]:
+    """Those of the forms that the shapes of all micro-batches allow, or else the first."""
+    if len(forms) == 1:
+        return forms
+    fits = (f for f in forms if len(f.blocks) < 2 or _has_these_views(tower, column, f))
+    return list(fits) or forms[:1]
+
+
+def choice_matters(tower: Tower, column: Column, forms: Sequence[Form]) -> bool:
+    """Whether the forms that the audit could not tell apart give the loss different values."""
+    if len(forms := _possible(tower, column, forms)) == 1:
+        return False
+    first, *others = (_layout(tower, column, form, None).join(column.pieces()) for form in forms)
+    return not all(torch.equal(first, other) for other in others)

@@ -27,6 +27,11 @@ class Form:
     pads_left: bool = False
     is_stand_in: bool = False
 
+    def is_arranged_like(self, other: "Form") -> bool:
+        """Whether both put the rows in one order. Rows without views may be of any number."""
+        views = [form.blocks if len(form.blocks) > 1 else () for form in (self, other)]
+        return (self.kind, self.dim, views[0]) == (other.kind, other.dim, views[1])
+
     def layout(self, samples: Sequence[int] = (), order: Tensor | None = None) -> Layout:
         """For micro-batches with these numbers of samples, which `order` may have permuted."""
         if len(self.blocks) > 1 or (order is not None and sum(self.blocks) > 1):
