@@ -177,8 +177,12 @@ class Tower:
     @contextmanager
     def leaving_no_trace(self, in_eval_mode: Iterable[nn.Module] = ()) -> Iterator[Preserved]:
         """The place for extra calls. Afterwards, all that they have changed is put back."""
+        self._ranks.come_to_rest()  # FSDP1 keeps its own state in the modules' attributes.
         with in_modes(dict.fromkeys(in_eval_mode, False)), self._state.preserved() as before:
-            yield before
+            try:
+                yield before
+            finally:
+                self._ranks.come_to_rest()
 
     def extra_call(self, batch: Any, mode: Mode = None) -> Flat:
         """The output for any batch. Call this inside `leaving_no_trace`."""
@@ -188,7 +192,7 @@ class Tower:
     def filler_calls(self) -> Iterator[Flat]:
         """Where every call communicates: repeat a micro-batch while any other rank has work."""
         while self._ranks.others_have_work():
-            with self._state.preserved():
+            with self.leaving_no_trace():
                 yield _tree.flatten(self.encoder.call_on_copy(self.batches[0].whole()))
 
     def wait_for_other_ranks(self) -> None:

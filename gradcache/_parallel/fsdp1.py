@@ -5,7 +5,7 @@ own accumulation tells a shard from a whole gradient by size, and that fails for
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,6 +16,8 @@ from torch import distributed as dist
 from gradcache._errors import InexactError
 from gradcache._model.graphs import Graph, Survey
 from gradcache._ranks.wrapper import Wrapper
+
+_ZERO_2 = "SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2"  # These stay gathered after a forward.
 
 
 class FSDP1(Wrapper):
@@ -110,15 +112,13 @@ class FSDP1(Wrapper):
         for handle in self._handles:  # It overlooks an unsharded unit that was only prefetched.
             if handle._use_orig_params and not handle.uses_sharded_strategy:
                 handle._use_sharded_views()
+        # It has just freed these if the forward had a graph. Ranks can differ in that.
+        _free(u for u in self._units if u._use_orig_params and u.sharding_strategy.name in _ZERO_2)
         _add(self._totals, self._take_gradients())
 
     def release(self) -> None:
         """Free what is still gathered, or it would not see the optimizer's next update."""
-        from torch.distributed.fsdp._runtime_utils import _reshard
-
-        for unit in self._units:
-            if unit._handle and unit._is_root is not None and _is_gathered(unit._handle):
-                _reshard(unit, unit._handle, True)
+        _free(self._units)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -143,6 +143,14 @@ class FSDP1(Wrapper):
         for leaf in self._owned:
             leaf.grad = None
         return grads
+
+
+def _free(units: Iterable[Any]) -> None:
+    from torch.distributed.fsdp._runtime_utils import _reshard
+
+    for unit in units:
+        if unit._handle and unit._is_root is not None and _is_gathered(unit._handle):
+            _reshard(unit, unit._handle, True)
 
 
 def _is_gathered(handle: Any) -> bool:

@@ -87,9 +87,13 @@ class Ranks:
         """In lockstep, for a rank that has no call left: whether it must make one all the same."""
         return self.in_lockstep and self._meet_for_forward(has_work=False)
 
-    def _meet_for_forward(self, has_work: bool) -> bool:
+    def come_to_rest(self) -> None:
+        """Have the wrappers forget a forward that got no backward. This does not communicate."""
         for wrapper in self._lockstep:
             wrapper.before_forward()
+
+    def _meet_for_forward(self, has_work: bool) -> bool:
+        self.come_to_rest()
         return any(row[0] for row in self.meet("a forward", has_work))
 
     def before_backward(self) -> None:
