@@ -1,9 +1,8 @@
 """What the audit tells the user."""
 
-_END = (
-    "The result would not be the full batch's, so nothing was changed. If each micro-batch is "
-    "meant to be treated on its own, pass check=False."
-)
+_END = "The result would not be the full batch's, so nothing was changed."
+_ON_PURPOSE = "If each micro-batch is meant to be treated on its own, pass check=False."
+_UNUSED = "If the loss does not need this output, return only the others with `forward=`."
 MIXING = (
     "{name} for one sample depends on the other samples in its micro-batch, so the model mixes the "
     "samples. Look for a mean, a maximum or attention over dimension 0, hand-written "
@@ -21,7 +20,9 @@ VALUES = (
     "{name} for the same samples changes with the number of rows in the call, or with their place "
     "in it (by {distance:.2g} of its size). Look for `len(x)`, `arange(len(x))`, indices into the "
     "batch, position encodings on dimension 0, unmasked padding, or code that mixes the samples. "
-    "Compute such values in `loss_fn`, which sees the whole batch."
+    "Compute such values in `loss_fn`, which sees the whole batch. In place of an index such as a "
+    "graph batch's `batch`, return each sample's count (`ptr.diff()`), and rebuild the index with "
+    "`torch.repeat_interleave(counts)`."
 )
 SHAPES = (
     "{name} cannot be joined: it has {found[0]} for {sizes[0]} samples, but {found[1]} and "
@@ -31,14 +32,15 @@ SHAPES = (
 )
 PADDING = (
     "{name} is wider for several samples than for each, and the loss is not told which positions "
-    "are padding. Return token-level outputs together with their mask."
+    "are padding. Return token-level outputs together with their mask. If it holds a score for "
+    "each pair of samples, return the embeddings, and compare them in `loss_fn`."
 )
 BACKWARD = (
     "The backward pass is not a sum over micro-batches: the gradient of a few samples in one call "
     "differs by {distance:.2g} of its size from the sum of their gradients in two. Look for a hook "
     "or a custom autograd function that clips or normalises an activation's gradient, or attaches "
     "an auxiliary loss, as some mixtures of experts do. Return that loss's inputs with `forward=`, "
-    "and compute it in `loss_fn`."
+    "and compute it in `loss_fn`. Clip the weights' gradients after the step."
 )
 BATCH_NORM = (
     "A BatchNorm layer with {channels} channels is not given the same values for a few samples in "
@@ -73,6 +75,14 @@ PARTLY_AUDITED = (
 )
 
 
+def _in_full(message: str, values: dict[str, object]) -> str:
+    """The message, with the ways out that apply to it."""
+    sentences = [message.format(**values), *[_UNUSED] * ("name" in values), _END]
+    if message not in (STATE, BATCH_NORM):  # check=False would not mend these two.
+        sentences.append(_ON_PURPOSE)
+    return " ".join(sentences)
+
+
 class Mismatch(Exception):
     """The audit's samples gave another result in one call than in two.
 
@@ -81,5 +91,5 @@ class Mismatch(Exception):
     """
 
     def __init__(self, message: str, is_proven: bool = False, **values: object) -> None:
-        super().__init__(f"{message.format(**values)} {_END}" if values else message)
+        super().__init__(_in_full(message, values) if values else message)
         self.is_proven = is_proven
