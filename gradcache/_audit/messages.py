@@ -40,7 +40,8 @@ BACKWARD = (
     "differs by {distance:.2g} of its size from the sum of their gradients in two. Look for a hook "
     "or a custom autograd function that clips or normalises an activation's gradient, or attaches "
     "an auxiliary loss, as some mixtures of experts do. Return that loss's inputs with `forward=`, "
-    "and compute it in `loss_fn`. Clip the weights' gradients after the step."
+    "and compute it in `loss_fn`. Clip the weights' gradients after the step. If a frozen "
+    "BatchNorm gets single rows on a CPU, the fault may be torch's: use two or more rows."
 )
 BATCH_NORM = (
     "A BatchNorm layer with {channels} channels is not given the same values for a few samples in "
