@@ -6,9 +6,10 @@ joined, and whether the model mixes samples. One backward pass shows whether gra
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 
 from gradcache._audit import messages
-from gradcache._audit.doubts import telling_batches
+from gradcache._audit.doubts import settled
 from gradcache._audit.examination import Verdict
 from gradcache._audit.memory import Record, record_for
 from gradcache._audit.messages import Mismatch
@@ -101,9 +102,8 @@ class Audit:
             if not verdict.fits(*shape):
                 verdict = _unaudited(tower, "its outputs have another form for fewer samples")
             record.learn(verdict, trimmed)
-        while telling := telling_batches(tower, cache, verdict):
-            retrial = self._examine(tower, [*telling, tower.batches[0]], in_full=True)
-            record.verdict = verdict = verdict.amended(retrial)
+        retry = partial(self._examine, tower, in_full=True)
+        record.verdict = verdict = settled(verdict, tower, cache, retry)
         if verdict.untrims and any(batch.trimmed for batch in tower.batches):
             raise RefusedByAudit(f"{messages.UNTRIMMED} This step was undone: take it again.")
         layouts = find_layouts(tower, cache, verdict.forms)

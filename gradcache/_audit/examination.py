@@ -60,24 +60,6 @@ class Verdict:
     def fits(self, structure: _tree.Node | None, dims: tuple[int, ...]) -> bool:
         return self.forms is None or (self.structure, self.dims) == (structure, dims)
 
-    def amended(self, retrial: "Verdict") -> "Verdict":
-        """This verdict, with what other samples have shown about the outputs that were in doubt."""
-        counted = replace(self, retrials=self.retrials + 1)
-        if not (self.forms and retrial.forms and retrial.fits(self.structure, self.dims)):
-            return counted
-        found = dict(self.forms)
-        for place, fits in retrial.forms.items():
-            left = [form for form in found[place] if any(map(form.is_arranged_like, fits))]
-            if place in self.blank or len(found[place]) > 1:
-                found[place] = tuple(left) or fits
-        return replace(
-            counted,
-            forms=found,
-            blank=self.blank & retrial.blank,
-            untrims=self.untrims or retrial.untrims,
-            warnings=(*self.warnings, *retrial.warnings),
-        )
-
 
 class Examination:
     """The audit of one sample. `verdict` raises `Mismatch` if the pieces do not make the whole."""
@@ -166,12 +148,9 @@ class Examination:
         known = [fits[0].blocks for fits in found.values() if len(fits) == 1 and fits[0].blocks]
         for fits in found.values():
             fits.sort(key=lambda form: form.blocks not in known)
-        blank = (
-            place
-            for place, fits in found.items()
-            if fits[0].kind == "rows"
-            and forms.is_blank(self._outputs(place)[1], place in self._pieces[0].trainable)
-        )
+        trainable = self._pieces[0].trainable
+        rows = {place for place, fits in found.items() if fits[0].kind == "rows"}
+        blank = {p for p in rows if forms.is_blank(self._outputs(p)[1], p in trainable)}
         return Verdict(
             structure=self._whole.structure,
             forms={place: tuple(fits) for place, fits in found.items()},

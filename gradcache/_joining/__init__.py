@@ -141,5 +141,7 @@ def choice_matters(tower: Tower, column: Column, forms: Sequence[Form]) -> bool:
     """Whether the forms that the audit could not tell apart give the loss different values."""
     if len(forms := _possible(tower, column, forms)) == 1:
         return False
+    if forms[0].kind == "shared":  # It was zero, as a sum can be.
+        return bool(column.values().any())
     first, *others = (_layout(tower, column, form, None).join(column.pieces()) for form in forms)
     return not all(torch.equal(first, other) for other in others)

@@ -1,7 +1,7 @@
 """What the audit has measured about an output, in a form that holds for any number of rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -27,10 +27,8 @@ class Form:
     pads_left: bool = False
     is_stand_in: bool = False
 
-    def is_arranged_like(self, other: "Form") -> bool:
-        """Whether both put the rows in one order. Rows without views may be of any number."""
-        views = [form.blocks if len(form.blocks) > 1 else () for form in (self, other)]
-        return (self.kind, self.dim, views[0]) == (other.kind, other.dim, views[1])
+    def padded_like(self, other: "Form") -> "Form":
+        return replace(other, kind=self.kind, dim=self.dim, blocks=self.blocks)
 
     def layout(self, samples: Sequence[int] = (), order: Tensor | None = None) -> Layout:
         """For micro-batches with these numbers of samples, which `order` may have permuted."""

@@ -44,7 +44,7 @@ def plain_step(program, models, samples):
     return loss.detach()
 
 
-def cached_step(program, models, streams, directory):
+def cached_step(program, models, streams, directory, before):
     options = dict(program.options)
     scale = options.pop("scaler", 1)
     if "offload" in options:
@@ -54,6 +54,8 @@ def cached_step(program, models, streams, directory):
     arguments = (tuple(models), streams) if len(models) > 1 else (models[0], streams[0])
     if program.entry == "cached_loss":
         loss = gradcache.cached_loss(*arguments, program.loss, **options)
+        # The forward has taken effect. A later refusal must leave things as they are now.
+        before[:] = [torch.get_rng_state(), *state_of(models)]
         (loss * scale).backward()
         return loss.detach()
     scaler = torch.amp.GradScaler("cpu", init_scale=scale) if scale != 1 else None
@@ -90,7 +92,7 @@ def judge_step(program, step, models, plain, rng, directory):
     before = [torch.get_rng_state(), *state_of(models)]
     try:
         streams = [i.micro_batches(rng, s, step.size) for i, s in zip(inputs, samples, strict=True)]
-        found = [cached_step(program, models, streams, directory), *state_of(models)]
+        found = [cached_step(program, models, streams, directory, before), *state_of(models)]
     except gradcache.GradCacheError as error:
         if not all(map(torch.equal, before, [torch.get_rng_state(), *state_of(models)])):
             return WRONG, f"A refusal left a trace: {error}"

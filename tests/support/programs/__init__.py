@@ -118,7 +118,9 @@ def draw_tower(rng):
         forms[0] = rng.choice(list(outputs.OF_TEXT))
     # Without an output that has rows, the audit cannot know how other streams were cut.
     is_known = inputs.stream in ("split", "auto", "collate", "tokens")
-    if "rows" not in forms and (rng.random() < 0.7 or not is_known):
+    # A buffer that no output depends on follows the micro-batches, without a warning.
+    needs_rows = not is_known or "running centre" in names
+    if "rows" not in forms and (rng.random() < 0.7 or needs_rows):
         forms.insert(rng.randint(0, len(forms)), "rows")
     if outputs.READS_PADDING & set(forms) and inputs.stream not in CUT + PACKED:
         inputs.shows_padding = True

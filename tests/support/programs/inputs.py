@@ -35,7 +35,8 @@ class Inputs:
         lengths = [rng.randint(1, longest) for _ in range(count)]
         if self.shows_padding:
             lengths[0] = lengths[1] + 1
-        if self.kind == "ragged" and self.stream not in ("split", "auto", "collate"):
+        could_be_views = set(lengths) == {count} or self.stream not in ("split", "auto")
+        if self.kind == "ragged" and self.stream != "collate" and could_be_views:
             lengths[0] = 6  # Two samples of two rows each could also be two views.
         return [self._sample(rng, length) for length in lengths]
 
