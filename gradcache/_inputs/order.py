@@ -97,7 +97,8 @@ def refuse_lost_order(rows_of_each_micro_batch: list[int], batches: Sequence[Any
     shapes, tokens = hash((*rows, *(batch.shapes for batch in batches))), None
     for note in reversed(list(_notes.values())):
         is_suspect = note.is_recent and note.is_touched and not note.has_arrived
-        is_irregular = len(set(note.sizes[:-1])) > 1 or note.sizes[-1] > note.sizes[0]
+        # Beside the packed stream itself, another tower's even cut may have its sizes by chance.
+        is_irregular = _is_irregular(note.sizes) and (_is_irregular(rows) or not note.has_arrived)
         has_its_rows = len(rows) == len(note.sizes) and sorted(rows) == sorted(note.sizes)
         is_lost = has_its_rows and (is_suspect or (note.is_recent and is_irregular))
         if not is_lost and (is_suspect or (note.is_touched and _contains(rows, note.sizes))):
@@ -110,6 +111,10 @@ def refuse_lost_order(rows_of_each_micro_batch: list[int], batches: Sequence[Any
                 "sorts the rows by length. The record of their order is lost, so the loss would "
                 f"see them sorted. {REMEDY}"
             )
+
+
+def _is_irregular(sizes: list[int]) -> bool:
+    return len(set(sizes[:-1])) > 1 or sizes[-1] > sizes[0]
 
 
 def _contains(rows: list[int], sizes: list[int]) -> bool:
