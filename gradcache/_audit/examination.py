@@ -190,7 +190,22 @@ class Examination:
         return self._whole.items[place], [piece.items[place] for piece in self._pieces]
 
     def _forms_by_shape(self, place: int) -> list[Form]:
-        return forms.forms_by_shape(*self._outputs(place), self._sample.size)
+        found = forms.forms_by_shape(*self._outputs(place), self._sample.size)
+        return [f for f in found if f.kind != "rows" or not self._widens(place, 0 if f.dim else 1)]
+
+    def _widens(self, place: int, dim: int) -> bool:
+        """Whether the width grows with the rows, as in a matrix of pairs, and not by padding."""
+        whole, pieces = self._outputs(place)
+        if whole.dim() < 2 or whole.shape[dim] != sum(piece.shape[dim] for piece in pieces):
+            return False
+        if not all(piece.shape[dim] for piece in pieces):
+            return False
+        if self._sample.untrimmed is None:
+            return True
+        padded = self._probe.call(self._sample.untrimmed[0])
+        return padded.structure != self._whole.structure or (
+            padded.items[place].shape[dim : dim + 1] != (whole.shape[dim],)
+        )
 
     def _fitting_forms(self, place: int) -> list[Form]:
         """The forms under which the pieces' values are the whole's."""

@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.support.programs import layers, outputs
 from tests.support.programs.inputs import CUT, PACKED, WORDS, Inputs, draw_inputs
-from tests.support.programs.layers import DOUBLE, LAYERS, linear
+from tests.support.programs.layers import DOUBLE, LAYERS, POOLINGS, linear
 from tests.support.programs.outputs import OUTPUTS
 
 
@@ -22,17 +22,30 @@ class Tower:
     outputs: list[str]
     prototypes: int
     returns_mapping: bool
+    pooling: str  # How text becomes one vector for each sample.
 
     @property
     def is_right(self):
         """Whether the library has no reason to refuse this."""
         forms = [OUTPUTS[name] for name in self.outputs]
         can_unpack = self.inputs.stream not in PACKED or all(f.has_whole_rows for f in forms)
+        reads_padding = self.inputs.stream in PACKED and self.pooling not in layers.MASKED
         return (
             can_unpack
+            and not (reads_padding and self.inputs.stream != "tokens")
             and all(form.is_right for form in forms)
             and all(name in layers.RIGHT for name in self.layers)
         )
+
+    @property
+    def is_plain(self):
+        """Whether the fixed rules of check=False are enough for it."""
+        is_trimmed = self.inputs.stream in PACKED and self.pooling not in layers.MASKED
+        return not is_trimmed and set(self.outputs) <= {"rows", "numbers", "labels", "scale"}
+
+    @property
+    def has_batch_norm(self):
+        return "batch norm" in self.layers or "norm" in self.pooling
 
     def loss(self, groups):
         groups = groups.values() if self.returns_mapping else groups
@@ -47,6 +60,8 @@ class Model(nn.Module):
         self.trunk = nn.Sequential(*(LAYERS[name](width) for name in tower.layers))
         if tower.inputs.kind == "text":
             self.words = nn.Embedding(WORDS, width, **DOUBLE)
+            if "norm" in tower.pooling:
+                self.norm = LAYERS["batch norm"](width)
         else:
             self.stem = linear(width)
         # Only what the outputs use is built, to keep the programs fast.
@@ -66,7 +81,9 @@ class Model(nn.Module):
         if self.tower.inputs.kind == "text":
             c.real, c.tokens = c.attention_mask > 0, self.words(c.input_ids)
             c.tokens = c.tokens + 0.1 * c.real.cumsum(1).double()[..., None]
-            c.rows = (c.tokens * c.real[..., None]).sum(1) / c.real.sum(1, keepdim=True)
+            c.rows = POOLINGS[self.tower.pooling](self, c)
+            if hasattr(c, "other_ids"):
+                c.rows = c.rows + (self.words(c.other_ids) * c.other_ids[..., None]).sum(1) / 4
         elif self.tower.inputs.kind == "ragged":
             c.rows = self.stem(torch.stack([x.mean(0) for x in c.x]))
         else:
@@ -125,7 +142,12 @@ def draw_tower(rng):
     if outputs.READS_PADDING & set(forms) and inputs.stream not in CUT + PACKED:
         inputs.shows_padding = True
         inputs.stream = inputs.stream.removeprefix("tokens with ")
-    tower = Tower(inputs, names, forms, rng.randint(1, 4), rng.random() < 0.3)
+    # The full batch is no reference for a model that reads the padding of a loader.
+    poolings = list(POOLINGS) if inputs.stream in CUT + PACKED else layers.MASKED
+    if inputs.stream not in CUT + PACKED:
+        forms = ["lengths" if name == "width" else name for name in forms]
+    pooling = rng.choice(["masked mean"] * 6 + poolings) if inputs.kind == "text" else ""
+    tower = Tower(inputs, names, forms, rng.randint(1, 4), rng.random() < 0.3, pooling)
     if not tower.is_right:
         tower.layers = [name for name in names if name not in layers.HIDING]
     return tower
@@ -137,6 +159,10 @@ def draw_program(seed):
     if rng.random() < 0.1:
         shares_model = rng.random() < 0.5
         towers.append(towers[0] if shares_model else draw_tower(rng))
+        # Uneven sizes that equal a packed tower's are taken for a lost order, and refused.
+        for tower in towers if any(each.inputs.stream in PACKED for each in towers) else ():
+            if tower.inputs.stream in ("by hand", "tokens with collate"):
+                tower.inputs.stream = "loader"
     steps = [
         Step(rng.randint(2, 3 * size + 1), size, rng.randint(1, 5))
         for size in rng.choices([1, 2, 2, 3, 4], k=rng.choice([1, 1, 1, 2]))
@@ -148,9 +174,11 @@ def draw_program(seed):
         options["offload"] = "directory"
     if rng.random() < 0.05:
         options["scaler"] = 4.0
-    if rng.random() < 0.1 and all("batch norm" not in tower.layers for tower in towers):
+    if rng.random() < 0.1 and not any(tower.has_batch_norm for tower in towers):
         options["batch_norm"] = "micro"
     if rng.random() < 0.1:
         options["forward"] = "explicit"
+    if rng.random() < 0.5 and all(tower.is_right and tower.is_plain for tower in towers):
+        options["check"] = False
     entry = rng.choice(["step", "step", "cached_loss"])
     return Program(towers, shares_model, steps, entry, options, rng.random() < 0.2)

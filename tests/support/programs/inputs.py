@@ -13,8 +13,16 @@ from gradcache import group, split
 WORDS = 7
 Vectors = namedtuple("Vectors", "x y")
 CONTAINERS = {
-    "vectors": ["tensor", "tuple", "mapping", "named tuple", "with constants", "list of views"],
-    "text": ["mapping", "tuple"],
+    "vectors": [
+        "tensor",
+        "tuple",
+        "mapping",
+        "named tuple",
+        "with constants",
+        "list of views",
+        "written to",
+    ],
+    "text": ["mapping", "mapping", "tuple", "two texts"],
     "ragged": ["mapping"],
 }
 CUT = ["split", "split", "auto", "list", "generator"]
@@ -56,6 +64,10 @@ class Inputs:
             return Vectors(**batch)
         if self.container == "list of views":
             return {"y": batch["y"], "views": [batch["x"], batch["x"].sin()]}
+        if self.container == "two texts":
+            other = [each["tags"][: int(each["y"]) + 1] + 1 for each in samples]
+            ids = self._column("input_ids", other)
+            return {"first": batch, "second": {"input_ids": ids, "attention_mask": ids.sign()}}
         if self.container == "with constants":
             return batch | {"task": "train", "gain": torch.ones(1, self.width).double()}
         return tuple(batch.values()) if self.container == "tuple" else batch
@@ -76,6 +88,10 @@ class Inputs:
         if self.container == "list of views":
             first, second = kwargs["views"]
             return {"y": kwargs["y"], "x": first + second}
+        if self.container == "two texts":
+            return kwargs["first"] | {"other_ids": kwargs["second"]["input_ids"]}
+        if self.container == "written to":
+            return kwargs | {"x": kwargs["x"].mul_(2)}
         keys = ["y", "input_ids", "attention_mask", "tags"] if self.kind == "text" else ["y", "x"]
         return kwargs or dict(zip(keys, args, strict=True))
 
@@ -94,6 +110,8 @@ class Inputs:
             )
             return [self.collate(samples[a:b]) for a, b in pairwise(ends) if samples[a:b]]
         batch = self.collate(samples)
+        if self.stream == "chunks":
+            return list(batch.split(size))
         if self.stream in PACKED:
             pieces = split(batch, tokens=4 * size)
         else:
@@ -106,7 +124,9 @@ class Inputs:
 def draw_inputs(rng):
     kind = rng.choice(["vectors"] * 4 + ["text"] * 4 + ["ragged"])
     container, streams = rng.choice(CONTAINERS[kind]), CUT + COLLATED
-    if (kind, container) == ("text", "mapping"):
+    if kind == "text" and container != "tuple":
         streams = streams + PACKED * 2 + ["tokens with collate"]
+    if container == "tensor":
+        streams = streams + ["chunks"] * 2
     side = rng.choice(["right", "right", "left"])
     return Inputs(kind, container, rng.choice(streams), side, rng.randint(2, 4))

@@ -119,3 +119,28 @@ LAYERS = RIGHT | WRONG
 # These can hide a fault from the audit, as docs/exactness.md says: the first by being dead on the
 # audit's samples, the second by a draw that cannot be held still. Only right programs have them.
 HIDING = ("relu in place", "idle unusual draw")
+
+
+def masked_mean(tokens, real):
+    return (tokens * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+
+
+def attended(m, c):
+    scores = (c.tokens @ c.tokens.mT).masked_fill(~c.real[:, None], -torch.inf)
+    return masked_mean(scores.softmax(2) @ c.tokens, c.real)
+
+
+def normalised_with_padding(m, c):
+    return masked_mean(m.norm(c.tokens.mT).mT, c.real)
+
+
+# Each makes one vector for each text, from the model `m` and what it has computed, `c`.
+POOLINGS = {
+    "masked mean": lambda m, c: masked_mean(c.tokens, c.real),
+    "attention": attended,
+    "masked maximum": lambda m, c: c.tokens.masked_fill(~c.real[..., None], -9).amax(1),
+    "mean with padding": lambda m, c: c.tokens.mean(1),
+    "last position": lambda m, c: c.tokens[:, -1],
+    "batch norm with padding": normalised_with_padding,
+}
+MASKED = list(POOLINGS)[:3]

@@ -86,6 +86,18 @@ OF_ANY_INPUT = {
     "histogram": Output(lambda m, c: (F.one_hot(c.y, 3).sum(0),)),
     "best class": Output(lambda m, c: (c.rows.argmax(1),)),
     "chosen rows": Output(lambda m, c: (c.z[c.y > 0],), has_whole_rows=False),
+    "two zero heads": Output(lambda m, c: (m.zero(m.zero(c.z)),)),
+    "label for each crop": Output(lambda m, c: (torch.cat([c.y, c.y.repeat_interleave(3)]),)),
+    "scale for each row": Output(lambda m, c: (m.scale.expand(len(c.z)),)),
+    "sum of negatives": Output(lambda m, c: (c.z[c.y == 0].sum(),)),
+    "mask of infinities": Output(
+        lambda m, c: (torch.where(c.y > 0, 0, -torch.inf).double(),), lambda x: score(x.exp())
+    ),
+    "classes that occur": Output(lambda m, c: (F.one_hot(c.y, 3).amax(0),), is_right=False),
+    "share of a class": Output(lambda m, c: ((c.y == 0).double().mean(),), is_right=False),
+    "any of a class": Output(lambda m, c: ((c.y == 0).any(),), is_right=False),
+    "equal labels": Output(lambda m, c: (c.y[:, None] == c.y,), is_right=False),
+    "reversed": Output(lambda m, c: (c.z.flip(0),), is_right=False),
     "mean": Output(lambda m, c: (c.z.mean(),), is_right=False),
     "mean of rows": Output(lambda m, c: (c.z.mean(0),), is_right=False),
     "mean of a zero head": Output(lambda m, c: (m.zero(c.z).mean(),), is_right=False),
@@ -120,6 +132,11 @@ OF_TEXT = {
     "flat tokens": Output(
         lambda m, c: (c.tokens.flatten(0, 1), c.tags.flatten()), by_label, has_whole_rows=False
     ),
+    "shifted tokens": Output(
+        lambda m, c: (c.tokens[:, :-1], c.real[:, 1:] & c.real[:, :-1]), masked, is_right=False
+    ),
+    "views of tokens": Output(lambda m, c: (c.tokens.repeat(2, 1, 1), c.real.repeat(2, 1)), masked),
+    "width": Output(lambda m, c: (c.z / c.real.shape[1],), is_right=False),
     "tokens, tags": Output(lambda m, c: (c.tokens, c.tags), by_label, is_right=False),
     "tokens without mask": Output(lambda m, c: (c.tokens,), is_right=False),
     "tokens, unused mask": Output(lambda m, c: (c.tokens, c.real), is_right=False),
