@@ -19,7 +19,7 @@ from gradcache._torch.tensors import is_dense
 from gradcache._tower import Tower
 
 _MOST_RETRIALS = 3  # For each verdict.
-_MOST_INPUTS = 4  # Micro-batches whose inputs are searched for a difference.
+_MOST_TRIED = 8  # Micro-batches that are searched for other samples than the first one's.
 
 
 def settled(
@@ -32,44 +32,43 @@ def settled(
         if not (pair := _telling_pair(verdict, tower, cache, batches)):
             break
         verdict = _amended(verdict, examine([batches[index] for index in (*pair, 0)]))
-    # Only an output that is still empty is worth a look on later steps.
-    empty = (place for place in verdict.blank if not cache.columns[place].values().numel())
-    return replace(verdict, blank=frozenset(empty)) if verdict.blank else verdict
+    return verdict
 
 
 def _telling_pair(
     verdict: Verdict, tower: Tower, cache: Cache, batches: Sequence[MicroBatch]
 ) -> tuple[int, int] | None:
     for place, forms in (verdict.forms or {}).items():
-        column = cache.columns[place]
-        is_open = choice_matters(tower, column, forms)
-        if is_open or (place in verdict.blank and column.values().numel()):
-            first, unlike = _unlike_outputs(column, len(batches))
-            if unlike:
-                return first, unlike[verdict.retrials % len(unlike)]
-            if is_open:
-                return first, int(first == 0)
-    # Weights of zero can make the step's outputs alike too. Then only the inputs differ.
-    rows = {place for place, fits in (verdict.forms or {}).items() if fits[0].kind == "rows"}
-    trainable = {place for place in rows if cache.columns[place].last_trainable is not None}
-    if trainable and trainable <= verdict.blank and not verdict.retrials:
-        for index, batch in enumerate(batches[1:_MOST_INPUTS], 1):
-            pairs = zip(batches[0].peek(), batch.peek(), strict=False)
-            if any(is_dense(a) and is_dense(b) and not torch.equal(a, b) for a, b in pairs):
-                return 0, index
+        column, is_blank = cache.columns[place], place in verdict.blank
+        if is_blank and column.last_trainable is not None and forms[0].blocks:
+            is_parameter = column.is_constant or column.resembles_parameter
+            if not (verdict.retrials or is_parameter) and (other := _unlike_first(column, batches)):
+                return 0, other
+            is_blank = False
+        if (is_blank and column.values().numel()) or choice_matters(tower, column, forms):
+            pieces = column.pieces()[: len(batches)]
+            first = next((index for index, piece in enumerate(pieces) if piece.any()), 0)
+            unlike = [index for index, piece in enumerate(pieces) if _differ(piece, pieces[first])]
+            return first, unlike[verdict.retrials % len(unlike)] if unlike else int(first == 0)
     return None
 
 
-def _unlike_outputs(column: Column, count: int) -> tuple[int, list[int]]:
-    """A micro-batch whose output is not all zeros, and those whose outputs differ from it."""
-    pieces = column.pieces()[:count]
-    first = next((index for index, piece in enumerate(pieces) if piece.any()), 0)
-    return first, [index for index, piece in enumerate(pieces) if _differ(piece, pieces[first])]
+def _unlike_first(column: Column, batches: Sequence[MicroBatch]) -> int | None:
+    """A micro-batch with other samples. Only a few are tried, as all may be alike on every step."""
+    tried = range(len(batches) - 1, 0, -1 - len(batches) // _MOST_TRIED)
+    for index in tried:
+        if _differ(column.piece(0), column.piece(index)):
+            return index
+    for index in tried:  # Weights of zero can make the outputs of different samples alike.
+        pairs = zip(batches[0].peek(), batches[index].peek(), strict=False)
+        if any(is_dense(a) and is_dense(b) and _differ(a, b) for a, b in pairs):
+            return index
+    return None
 
 
 def _differ(left: Tensor, right: Tensor) -> bool:
     """In their values, and not only in how often these are repeated."""
-    if left.shape == right.shape or left.is_complex():
+    if left.shape == right.shape or left.is_floating_point() or left.is_complex():
         return not torch.equal(left, right)
     return not torch.equal(left.unique(), right.unique())
 

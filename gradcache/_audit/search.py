@@ -70,7 +70,16 @@ class Search:
                 found = [samples.collated_sample(halves, collate)]
         except Exception as error:
             raise CannotAudit(_reason(error)) from None
-        return self._decide(found, is_certain=True)
+        try:
+            return self._decide(found, is_certain=True)
+        except Mismatch:
+            # Flattened tokens have more rows where more padding is collated, and a loss skips them.
+            with suppress(Mismatch, CannotAudit):
+                verdict = self._decide(samples.cut_samples(batches, in_full=in_full))
+                each = [fits[0].blocks for fits in (verdict.forms or {}).values()]
+                if any(len(blocks) == 1 and blocks[0] > 1 for blocks in each):
+                    return verdict
+            raise
 
     def _of_unknown_cut(
         self, batches: Sequence[MicroBatch], cut: Callable[..., Iterable[Sample]]
