@@ -59,6 +59,11 @@ _TORCH_ORDER = (
 )
 
 
+def _with_readable_strides(grad: Tensor | None) -> Tensor | None:
+    """torch also misreads one row of a channels-last gradient, as patches turned to tokens give."""
+    return grad.contiguous() if grad is not None and grad.stride(0) < grad.numel() else grad
+
+
 class Moments(NamedTuple):
     """The statistics of some rows, for each channel."""
 
@@ -153,9 +158,12 @@ class Site:
         # torch's backward misreads one row of channels-last data on a CPU, and any on MPS.
         if x.is_mps or (len(x) == 1 and x.stride(0) < x.numel()):
             x = x.contiguous()
-        return torch.batch_norm(
+        result = torch.batch_norm(
             x, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled
         )
+        if len(x) == 1 and x.dim() > 3 and result.requires_grad:
+            result.register_hook(_with_readable_strides)
+        return result
 
     def update_running_statistics(self, call: Call) -> None:
         assert self.moments is not None

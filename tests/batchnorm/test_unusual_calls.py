@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from gradcache import split
 from tests.support import routes
-from tests.support.reference import Apply, assert_matches, coupled, data, mlp
+from tests.support.reference import Apply, assert_full_batch, assert_matches, coupled, data, mlp
 
 
 @pytest.mark.parametrize("way", routes.WAYS)
@@ -39,3 +39,9 @@ def test_a_bare_call_with_a_first_micro_batch_of_one_row(forward, sizes, way):
     with routes.taking(way) as options:
         plain = lambda twin: coupled(forward(twin, x))  # noqa: E731
         assert_matches(mlp(), x.split(sizes), coupled, plain, forward=forward, **options)
+
+
+def test_single_rows_whose_patches_become_tokens(options):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)).double()
+    forward = lambda m, x: m(x).flatten(2).mT.contiguous()  # noqa: E731
+    assert_full_batch(model, data(4, 3, 4, 4) / 4, 1, forward=forward, **options)
