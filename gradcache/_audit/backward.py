@@ -13,7 +13,8 @@ from gradcache._audit.probe import Probe, Result
 from gradcache._audit.samples import Sample
 from gradcache._joining.form import Form
 
-_SMALL = 2**-8  # A power of two, so that a linear backward pass scales without rounding.
+# Powers of two, so that a linear backward pass scales without rounding. float16 would underflow.
+_SMALL, _SMALL_IN_FLOAT16 = 2**-30, 2**-8
 _MOST_ORDERS = 4
 _FEW_ACTIVATIONS = 2**16  # A graph of this many values fits anywhere.
 
@@ -38,6 +39,7 @@ class BackwardTest:
             for place in sorted(pieces[0].trainable | pieces[1].trainable)
             for x in [whole.items[place]]
         }
+        self._small = _SMALL_IN_FLOAT16 if torch.float16 in whole.mode.dtypes else _SMALL
         self._first_share: Grads = {}
         self.is_repeatable = False
 
@@ -80,8 +82,8 @@ class BackwardTest:
         ]
         self.is_repeatable = all(distance(now, before) == 0 for now, before, _ in outputs)
         # A loss that the backward pass attaches would drown in a gradient of ordinary size.
-        small = self._gradient(sample.pieces[0], _scaled(left))
-        is_linear = distance(small / _SMALL, again.gradient) <= limit / 4
+        small = self._gradient(sample.pieces[0], self._scaled(left))
+        is_linear = distance(small / self._small, again.gradient) <= limit / 4
         is_hidden = any(chosen[p].kind == "rows" and not again.items[p].any() for p in left)
         is_large = sum(shape.numel() for shape in self._whole.mode.shapes) > _FEW_ACTIVATIONS
         if sample.is_oversized and is_large and is_linear and not (is_open or is_hidden):
@@ -90,8 +92,8 @@ class BackwardTest:
         apart = distance(summed, self._gradient(sample.whole, whole))
         if is_linear:
             return apart
-        summed = small + self._gradient(sample.pieces[1], _scaled(right))
-        return max(apart, distance(summed, self._gradient(sample.whole, _scaled(whole))))
+        summed = small + self._gradient(sample.pieces[1], self._scaled(right))
+        return max(apart, distance(summed, self._gradient(sample.whole, self._scaled(whole))))
 
     def _shares(self, chosen: dict[int, Form]) -> tuple[Grads, Grads, Grads]:
         """The gradient for the whole's outputs, and each piece's share as a step would give it."""
@@ -127,6 +129,5 @@ class BackwardTest:
         if is_unseen and (apart := distance(replay.gradient, first.gradient)) > 2 * tolerance:
             raise Mismatch(messages.STATE, is_proven=True, distance=apart)
 
-
-def _scaled(grads: Grads) -> Grads:
-    return {place: grad * _SMALL for place, grad in grads.items()}
+    def _scaled(self, grads: Grads) -> Grads:
+        return {place: grad * self._small for place, grad in grads.items()}

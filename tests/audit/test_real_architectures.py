@@ -108,7 +108,7 @@ FAULTS = {
         lambda: from_timm("test_efficientnet", norm_layer=EvoNorm2dB0),
         "mixes the samples",
     ),
-    "an attached router loss": (lambda: attached_router_loss(1.0), "auxiliary loss"),
+    "an attached router loss": (lambda: attached_router_loss(0.001), "auxiliary loss"),
     "a centred resnet": (lambda: centred("timm resnet"), "mixes the samples"),
     "a centred vit": (lambda: centred("timm vit"), "mixes the samples"),
     "a centred mixture of experts": (lambda: centred("qwen3 moe"), "mixes the samples"),
