@@ -123,7 +123,7 @@ class BackwardTest:
         except RuntimeError:  # With real draws, its outputs may have other shapes.
             return
         assert first.gradient is not None and replay.gradient is not None
-        is_unseen = all(
+        is_unseen = self._probe.had_zero_weights or all(
             distance(replay.items[place], first.items[place]) <= tolerance for place in self._grads
         )
         if is_unseen and (apart := distance(replay.gradient, first.gradient)) > 2 * tolerance:

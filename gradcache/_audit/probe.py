@@ -23,7 +23,7 @@ from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Preserved, State
 from gradcache._torch.autograd import clock, result_shape, run_backward, took_batch_statistics
 from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of, power_iteration_vectors
-from gradcache._torch.tensors import as_plain_tensors, base, is_dense, storage_key
+from gradcache._torch.tensors import as_plain_tensors, base, is_dense, is_freed, storage_key
 from gradcache._tower import Tower
 
 _SKETCH = 251  # Numbers that stand for one weight's gradient. A prime, to match no tensor's width.
@@ -54,6 +54,10 @@ class Probe:
         self.can_differentiate = tower.is_training and not ranks.in_lockstep
         weights = tower.encoder.inventory.weights
         self._weights = [x for x in weights if not (ranks.in_lockstep and ranks.owns(x))]
+        # The audit fills such weights, so its outputs show what a step's outputs may hide.
+        with as_plain_tensors():
+            readable = (x for x in self._weights if is_dense(x) and not (x.is_meta or is_freed(x)))
+            self.had_zero_weights = any(not x.any() for x in readable)
         self._scales: dict[Hashable, Tensor] = {}
         self._held: list[Slot] = []
         self._in_eval_mode: list[Any] = []
