@@ -23,7 +23,7 @@ _MOST_TRIED = 8  # Micro-batches that are searched for other samples than the fi
 
 
 def settled(
-    verdict: Verdict, tower: Tower, cache: Cache, examine: Callable[[Sequence[MicroBatch]], Verdict]
+    verdict: Verdict, tower: Tower, cache: Cache, examine: Callable[..., Verdict]
 ) -> Verdict:
     """`examine` audits with all rows of the first two micro-batches that it is given."""
     # Without gradients, the inputs of later micro-batches are gone by now.
@@ -31,7 +31,8 @@ def settled(
     while len(batches) > 1 and verdict.retrials < _MOST_RETRIALS:
         if not (pair := _telling_pair(verdict, tower, cache, batches)):
             break
-        verdict = _amended(verdict, examine([batches[index] for index in (*pair, 0)]))
+        chosen = [batches[index] for index in (*pair, 0)]
+        verdict = _amended(verdict, examine(chosen, withheld=verdict.withheld))
     return verdict
 
 
@@ -76,6 +77,8 @@ def _differ(left: Tensor, right: Tensor) -> bool:
 def _amended(verdict: Verdict, retrial: Verdict) -> Verdict:
     """The verdict, with the retrial's forms for the outputs that were in doubt."""
     verdict = replace(verdict, retrials=verdict.retrials + 1)
+    if retrial.withheld.keys() - verdict.withheld.keys():
+        return replace(retrial, retrials=verdict.retrials)
     if not (verdict.forms and retrial.forms and retrial.fits(verdict.structure, verdict.dims)):
         return verdict
     found = dict(verdict.forms)

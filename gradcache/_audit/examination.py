@@ -6,8 +6,8 @@ which one piece is replaced and the other piece's outputs must not move.
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -56,6 +56,7 @@ class Verdict:
     warnings: tuple[str, ...] = ()
     blank: frozenset[int] = frozenset()  # The outputs in which the samples did not differ.
     retrials: int = 0  # How often other samples were examined, to settle a doubt.
+    withheld: Mapping[str, str] = field(default_factory=dict)  # Why each cannot be joined, by name.
 
     def fits(self, structure: _tree.Node | None, dims: tuple[int, ...]) -> bool:
         return self.forms is None or (self.structure, self.dims) == (structure, dims)

@@ -1,7 +1,7 @@
 """Remembers the audit's verdicts, and decides when a model is due again."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -41,12 +41,16 @@ class Record:
     def forget(self) -> None:
         self.verdict, self.trimmed = None, frozenset()
 
+    @property
+    def withheld(self) -> Mapping[str, str]:
+        return self.verdict.withheld if self.verdict else {}
+
     def learn(self, verdict: Verdict, trimmed: frozenset[int]) -> None:
         """Add a verdict. An earlier one may know the padding of outputs that this one does not."""
         known = self.verdict
         if known and known.forms and verdict.forms and known.structure == verdict.structure:
             for place, fits in known.forms.items():
-                if fits[0].padding is not None and not verdict.untrims:
+                if fits[0].padding is not None and place in verdict.forms and not verdict.untrims:
                     verdict.forms[place] = fits
         self.verdict, self.trimmed = verdict, self.trimmed | trimmed
 

@@ -1,8 +1,9 @@
 """What the audit tells the user."""
 
+from gradcache._errors import InexactError
+
 _END = "The result would not be the full batch's, so nothing was changed."
 _ON_PURPOSE = "If each micro-batch is meant to be treated on its own, pass check=False."
-_UNUSED = "If the loss does not need this output, return only the others with `forward=`."
 MIXING = (
     "{name} for one sample depends on the other samples in its micro-batch, so the model mixes the "
     "samples. Look for a mean, a maximum or attention over dimension 0, hand-written "
@@ -78,7 +79,7 @@ PARTLY_AUDITED = (
 
 def _in_full(message: str, values: dict[str, object]) -> str:
     """The message, with the ways out that apply to it."""
-    sentences = [message.format(**values), *[_UNUSED] * ("name" in values), _END]
+    sentences = [message.format(**values), _END]
     if message not in (STATE, BATCH_NORM):  # check=False would not mend these two.
         sentences.append(_ON_PURPOSE)
     return " ".join(sentences)
@@ -94,3 +95,8 @@ class Mismatch(Exception):
     def __init__(self, message: str, is_proven: bool = False, **values: object) -> None:
         super().__init__(_in_full(message, values) if values else message)
         self.is_proven = is_proven
+        self.output = str(values.get("name", ""))  # The output at fault, if there is one.
+
+
+class RefusedByAudit(InexactError):
+    """The model gives another result for micro-batches than for the full batch."""

@@ -1,7 +1,7 @@
 """Makes the audit's calls of the model, which leave no trace."""
 
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -62,6 +62,11 @@ class Probe:
         self._held: list[Slot] = []
         self._in_eval_mode: list[Any] = []
         self._shares_graph = False
+        self._root, self._ignored = "", frozenset[str]()
+
+    def ignore(self, root: str, outputs: Iterable[str]) -> None:
+        """From now on, these outputs are None. `root` is what their names start with."""
+        self._root, self._ignored = root, frozenset(outputs)
 
     def hold(self, buffers: list[Slot]) -> None:
         self._held = buffers
@@ -131,6 +136,9 @@ class Probe:
             with torch.set_grad_enabled(with_graph and tower.is_training):
                 began = clock()
                 items, structure = tower.extra_call(batch, mode)
+            if self._ignored:
+                named = zip(_tree.paths(structure, self._root), items, strict=True)
+                items = [None if name in self._ignored else item for name, item in named]
             result = self._describe(before, items, structure, mode)
             graph = Graph(items, began)
             self._shares_graph |= bool(graph.borrowed)

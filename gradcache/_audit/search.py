@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -106,7 +107,7 @@ class Search:
             if _has_rows_first(verdict):
                 return verdict
         if isinstance(outcome, Exception):
-            raise type(outcome)(str(outcome))
+            raise copy(outcome)
         return outcome
 
     def _decide(self, found: Iterable[Sample], is_certain: bool = False) -> Verdict:
@@ -122,7 +123,7 @@ class Search:
             except Mismatch as error:
                 if error.is_proven:
                     raise
-                mismatch, needs_confirming = str(error), sample.is_unusual
+                mismatch, needs_confirming = copy(error), sample.is_unusual
             except Exception as error:
                 if is_known_to_all(error):
                     raise
@@ -130,7 +131,7 @@ class Search:
                     None if mismatch and needs_confirming else mismatch,
                     _reason(error),
                 )
-        raise CannotAudit(reason) if mismatch is None else Mismatch(mismatch)
+        raise CannotAudit(reason) if mismatch is None else copy(mismatch)
 
     def _examine(self, sample: Sample, is_certain: bool) -> Verdict:
         try:

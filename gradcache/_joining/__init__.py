@@ -45,9 +45,10 @@ def rehearsal_layouts(cache: Cache) -> dict[int, Layout]:
 
 def _measured(tower: Tower, cache: Cache, forms: Forms) -> dict[int, Layout]:
     layouts, untrimmed = {}, None
-    for position, column in cache.columns.items():
+    columns = {position: cache.columns[position] for position in forms}
+    for position, column in columns.items():
         form = _possible(tower, column, forms[position])[0]
-        layout = _layout(tower, column, form, list(cache.columns.values()))
+        layout = _layout(tower, column, form, list(columns.values()))
         if tower.batches[0].origins and form.padding is not None:
             untrimmed = untrimmed or rules.untrimmed_outputs(tower)
             layout = replace(layout, width=untrimmed[position].shape[0 if form.dim else 1])

@@ -1,7 +1,7 @@
 """`verify`: run `step` and plain autograd side by side, and explain any difference."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -110,7 +110,7 @@ def _judge(trial: Trial, allowed: float) -> Report:
     if trial.dtypes <= {torch.float64, torch.complex128}:
         allowed = FLOAT64_TOLERANCE
     finding = trial.audit()
-    with trial.unchecked() if finding else nullcontext():  # So that there is a gradient to show.
+    with trial.checking(trial.is_checked and not finding):  # So that there is a gradient to show.
         report = _compare(trial, allowed)
     if finding and trial.is_checked:
         report.cause = report.refusal = f"`step` refuses this model. {finding}"

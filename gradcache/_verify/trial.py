@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gradcache import _tree
 from gradcache._arguments import Arguments
 from gradcache._assembly import Assembly
-from gradcache._audit import RefusedByAudit
+from gradcache._audit.messages import RefusedByAudit
 from gradcache._cache.column import out_of_autocast
 from gradcache._calling import call_loss
 from gradcache._errors import UsageError
@@ -78,20 +78,22 @@ class Trial:
 
     def audit(self) -> str | None:
         """What the audit finds wrong with the models, if anything."""
-        with self.undone(
-            self.streams, batch_norm=self._arguments.options.batch_norm, check=True
-        ) as (parts, _):
-            try:
+        options = {"batch_norm": self._arguments.options.batch_norm, "check": True}
+        try:
+            with self.undone(self.streams, **options) as (parts, _):
                 for tower in parts.towers:
                     tower.read_all(parts.kept)
-            except RefusedByAudit as refusal:
-                return str(refusal)
+            if any(audit and audit.withholds for audit in parts.objective.audits):
+                with self.checking(True):
+                    self.step()
+        except RefusedByAudit as refusal:
+            return str(refusal)
         return None
 
     @contextmanager
-    def unchecked(self) -> Iterator[None]:
+    def checking(self, check: bool) -> Iterator[None]:
         given = self._arguments
-        self._arguments = given._replace(options=replace(given.options, check=False))
+        self._arguments = given._replace(options=replace(given.options, check=check))
         try:
             yield
         finally:

@@ -383,12 +383,11 @@ def test_the_pairwise_scores_in_clips_output():
     def loss_fn(image_embeds, text_embeds, **_):
         return coupled(image_embeds * text_embeds)
 
-    def embeddings(model, batch):
-        output = model(**batch)
-        return output.image_embeds, output.text_embeds
+    def scores(logits_per_image, **_):
+        return logits_per_image.logsumexp(1).mean()
 
-    assert_refused("logits_per_image.*return only the others", model, split(batch, 2), loss_fn)
-    assert_exact(model, batch, split(batch, 2), loss_fn, embeddings)
+    assert_refused("logits_per_image.*Compute whatever", model, split(batch, 2), scores)
+    assert_matches(model, split(batch, 2), loss_fn, lambda twin: loss_fn(**twin(**batch)))
 
 
 def test_mixtrals_balancing_loss():
