@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
-from itertools import filterfalse
+from itertools import chain, filterfalse, repeat
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -35,8 +35,9 @@ def feed(
     """
     if device is not None and has_copy_stream(device):
         return _feed_ahead(batches, device, read_only)
-    copies = _Copies()
-    return ((b, load(b.load(), device, _protects(b, read_only), copies.clone)) for b in batches)
+    # The first copy's memory is not held, because an audit may need it before the second arrives.
+    clones = chain([torch.clone], repeat(_Copies().clone))
+    return ((b, load(b.load(), device, _protects(b, read_only), next(clones))) for b in batches)
 
 
 class _Copies:
