@@ -21,9 +21,22 @@ from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import Slot
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Preserved, State
-from gradcache._torch.autograd import clock, result_shape, run_backward, took_batch_statistics
+from gradcache._torch.autograd import (
+    clock,
+    result_shape,
+    run_backward,
+    run_for_hooks,
+    took_batch_statistics,
+)
 from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of, power_iteration_vectors
-from gradcache._torch.tensors import as_plain_tensors, base, is_dense, is_freed, storage_key
+from gradcache._torch.tensors import (
+    as_plain_tensors,
+    base,
+    is_dense,
+    is_freed,
+    outside_modes,
+    storage_key,
+)
 from gradcache._tower import Tower
 
 _SKETCH = 251  # Numbers that stand for one weight's gradient. A prime, to match no tensor's width.
@@ -179,7 +192,8 @@ class Probe:
         folds: dict[int, list[Tensor]] = {index: [] for index in range(len(weights))}
 
         def take(index: int, grad: Tensor) -> Tensor:
-            folds[index].append(_fold(grad))
+            with outside_modes():
+                folds[index].append(_fold(grad))
             return grad if grad.is_sparse else grad.new_zeros(()).expand_as(grad)
 
         with ExitStack() as stack:
@@ -194,20 +208,19 @@ class Probe:
                 if roots and graph.has_reentrant_checkpoint:  # That cannot stop at chosen leaves.
                     run_backward(roots, grads, self._shares_graph, None)
                 elif roots and leaves:
-                    torch.autograd.grad(roots, leaves, grads, self._shares_graph, allow_unused=True)
+                    run_for_hooks(roots, grads, self._shares_graph, leaves)
         zeros = torch.zeros(_SKETCH, dtype=torch.float64)
         sums = [sum((fold.cpu().double() for fold in each), zeros) for each in folds.values()]
         return torch.cat([zeros, *sums])
 
 
 def _fold(grad: Tensor) -> Tensor:
-    with as_plain_tensors():
-        values = grad.detach().to_dense()
-        values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
-        dtype = torch.promote_types(values.dtype, torch.float32)
-        rest = len(values) % _SKETCH
-        folded = values[rest:].view(-1, _SKETCH).sum(0, dtype=dtype)
-        folded[:rest] += values[:rest]
+    values = grad.detach().to_dense()
+    values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    rest = len(values) % _SKETCH
+    folded = values[rest:].view(-1, _SKETCH).sum(0, dtype=dtype)
+    folded[:rest] += values[:rest]
     return folded
 
 

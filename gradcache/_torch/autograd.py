@@ -44,6 +44,14 @@ def run_backward(roots: list[Any], grads: list[Tensor], retain_graph: bool, inpu
     )
 
 
+def run_for_hooks(roots: list[Any], grads: list[Tensor], retain_graph: bool, inputs: Any) -> None:
+    """`torch.autograd.grad` without its checks in Python, which import SymPy at their first use."""
+    arguments = tuple(roots), tuple(grads), retain_graph, False, tuple(inputs)
+    torch.autograd.graph._engine_run_backward(
+        *arguments, allow_unreachable=True, accumulate_grad=False
+    )
+
+
 def after_backward(callback: Callable[[], Any]) -> None:
     """From inside a backward pass: call this when the pass, and its other callbacks, are done."""
     queue = torch.autograd.Variable._execution_engine.queue_callback

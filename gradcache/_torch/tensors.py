@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # In here, subclasses override nothing.
+outside_modes = torch._C.DisableTorchFunction  # This also bypasses every `TorchFunctionMode`.
 copy_on_write = torch._lazy_clone
 norms = torch._foreach_norm
 
