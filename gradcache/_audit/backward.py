@@ -67,6 +67,11 @@ class BackwardTest:
                 found = found | {place: found[place][1:]}  # It can still be a sum.
                 if not found[place]:
                     raise Mismatch(messages.REDUCTION, name=self._names[place])
+        for place, grad in shared.items():
+            # Zero in value and gradient, it is more likely a sum of no terms than a constant.
+            is_open = len(found[place]) > 1
+            if is_open and not self._gradient(self._sample.pieces[0], {place: grad}).any():
+                found = found | {place: found[place][::-1]}
         return found
 
     def _differs_by_piece(self, grads: Grads) -> float:

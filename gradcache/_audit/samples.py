@@ -64,7 +64,11 @@ def cut_samples(
             yield first.sample(2 if first.count >= 4 else 1, most)
         other = _Source(batches[min(1, len(batches) - 1)], dim, has_lists)
         least = min(first.count, other.count)
-        if in_full:
+        has_constant = any(shape[:1] == (1,) for shape in batches[0].shapes)
+        if in_full and has_constant and other.count == 1 < first.count:
+            # Repeating the single row would repeat its constants too.
+            yield first.sample(first.count // 2, most)
+        elif in_full:
             if sample := first.joined_with(other, max(first.count, other.count), most, may_pad):
                 yield sample
         elif least >= 4 and len(batches) > 1:

@@ -63,6 +63,12 @@ def test_a_sum_behind_a_layer_of_zeros():
     assert_exact(Apply(lambda x, f: (f(x).sum(0),), linear(3, is_zero=True)), X, split(X, 2))
 
 
+def test_a_sum_of_no_audited_samples_behind_a_layer_of_zeros():
+    model = Apply(lambda b, f: (f(b[0])[b[1] > 0].sum(),), linear(3, is_zero=True))
+    labels = torch.tensor([1, 1, 0, 0, 0, 1, 0, 0])
+    assert_exact(model, (X, labels), split((X, labels), 2))
+
+
 def test_unequal_views_behind_a_layer_of_zeros():
     def views(x, f):
         return (f(torch.cat([x, torch.stack([x.sin(), x.cos()], 1).flatten(0, 1)])),)
@@ -84,6 +90,13 @@ def test_a_count_that_is_zero_in_some_of_the_audited_samples(labels):
 def test_a_count_that_is_zero_in_the_audit_and_equal_in_all_micro_batches():
     labels = torch.tensor([1, 0, 0] * 2)
     assert_exact(with_labels(torch.sum), (X[:6], labels), split((X[:6], labels), 3))
+
+
+def test_a_count_of_zero_in_the_audit_beside_a_constant_and_a_last_single_row():
+    x, y, gain = X[:5], torch.tensor([1, 0, 0, 0, 0]), X[:1]
+    model = Apply(lambda b, f: (f(b[0] * b[2]), b[1].sum()), linear(3))
+    batches = [(x[:4], y[:4], gain), (x[4:], y[4:], gain)]
+    assert_exact(model, (x, y, gain), iter(batches))
 
 
 def test_stacked_labels_that_are_equal_in_the_audit():
