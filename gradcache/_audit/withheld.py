@@ -28,5 +28,5 @@ class Withheld(Tensor):
         reasons = (item.reason for item in items if isinstance(item, Withheld))
         raise RefusedByAudit(next(reasons, "The loss reads an output that cannot be joined."))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<withheld: {self.reason}>"

@@ -36,7 +36,7 @@ def feed(
     if device is not None and has_copy_stream(device):
         return _feed_ahead(batches, device, read_only)
     # The first copy's memory is not held, because an audit may need it before the second arrives.
-    clones = chain([torch.clone], repeat(_Copies().clone))
+    clones: Iterator[Clone] = chain([torch.clone], repeat(_Copies().clone))
     return ((b, load(b.load(), device, _protects(b, read_only), next(clones))) for b in batches)
 
 
