@@ -147,7 +147,7 @@ class Audit:
         self, tower: Tower, batches: Sequence[MicroBatch], in_full: bool, ignored: Iterable[str]
     ) -> Verdict:
         is_sharded = self._ranks.in_lockstep
-        probe = Probe(tower, self._state, self._ranks, self._pools_statistics)
+        probe = Probe(tower, self._state, self._ranks, self._precision, self._pools_statistics)
         probe.ignore(self._name, ignored)
         search = Search(probe, self._name, self._precision, self._split, is_sharded)
         with nullcontext() if is_sharded else without_zero_weights(tower.encoder.model):

@@ -14,7 +14,7 @@ from gradcache import _tree
 from gradcache._audit.draws import FixedDraws
 from gradcache._audit.stillness import CannotAudit, Stillness
 from gradcache._model.graphs import Graph
-from gradcache._precision import without_autocast, without_cast_cache
+from gradcache._precision import Precision, without_autocast, without_cast_cache
 from gradcache._random import RandomState
 from gradcache._ranks.communicator import alone
 from gradcache._ranks.ranks import Ranks
@@ -60,8 +60,10 @@ class Result:
 class Probe:
     """Calls a tower's model, and perhaps its backward pass, with everything else held still."""
 
-    def __init__(self, tower: Tower, state: State, ranks: Ranks, pools_statistics: bool) -> None:
-        self.pools_statistics = pools_statistics
+    def __init__(
+        self, tower: Tower, state: State, ranks: Ranks, precision: Precision, pools_statistics: bool
+    ) -> None:
+        self.pools_statistics, self._precision = pools_statistics, precision
         self._tower, self._state, self._ranks = tower, state, ranks
         # A sharded model's backward pass would reduce into the real gradients.
         self.can_differentiate = tower.is_training and not ranks.in_lockstep
@@ -154,6 +156,7 @@ class Probe:
                 items = [None if name in self._ignored else item for name, item in named]
             result = self._describe(before, items, structure, mode)
             graph = Graph(items, began)
+            self._precision.note_graph(graph.nodes)  # The step may not have seen a graph yet.
             self._shares_graph |= bool(graph.borrowed)
             unseen = (node for node in graph.nodes if took_batch_statistics(node))
             if not self.pools_statistics and any(result_shape(node)[0] > 1 for node in unseen):
