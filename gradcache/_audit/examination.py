@@ -42,6 +42,7 @@ _LIMITS = {
     4e-3: Limits(0.0, 1e-2, 0.1, 0.25),
     3e-2: Limits(0.0, 5e-2, 0.3, 0.4),
 }
+_NOISY_REPEATS = 6
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Examination:
         self._probe, self._sample, self._name, self._precision = probe, sample, name, precision
         self._warnings: list[str] = []
         self._replaced: dict[int, Result] = {}
+        self._repeats: list[float] = []
         self._reordered: dict[tuple[int, int], Result] = {}
         probe.hold([])
         left = probe.call(sample.pieces[0])
@@ -285,10 +287,10 @@ class Examination:
         return fits
 
     def _noise(self) -> float:
-        """How far two equal calls are apart."""
-        if -1 not in self._replaced:
-            self._replaced[-1] = self._call_on_both(self._sample.whole)
-        return _apart(self._replaced[-1], self._whole)
+        """How far equal calls are apart. If they differ at all, one pair may be close by chance."""
+        while not self._repeats or (self._repeats[0] > 0 and len(self._repeats) < _NOISY_REPEATS):
+            self._repeats.append(_apart(self._call_on_both(self._sample.whole), self._whole))
+        return max(self._repeats)
 
     def _require_repeatable(self) -> None:
         if self._noise() > self._limits.outputs / 8:
