@@ -25,7 +25,6 @@ from gradcache._torch.autograd import (
     clock,
     result_shape,
     run_backward,
-    run_for_hooks,
     took_batch_statistics,
 )
 from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of, power_iteration_vectors
@@ -211,7 +210,7 @@ class Probe:
                 if roots and graph.has_reentrant_checkpoint:  # That cannot stop at chosen leaves.
                     run_backward(roots, grads, self._shares_graph, None)
                 elif roots and leaves:
-                    run_for_hooks(roots, grads, self._shares_graph, leaves)
+                    run_backward(roots, grads, self._shares_graph, leaves, accumulates=False)
         zeros = torch.zeros(_SKETCH, dtype=torch.float64)
         sums = [sum((fold.cpu().double() for fold in each), zeros) for each in folds.values()]
         return torch.cat([zeros, *sums])

@@ -36,19 +36,17 @@ def hook_tables(leaf: Tensor) -> list[dict[int, Any]]:
     return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
 
 
-def run_backward(roots: list[Any], grads: list[Tensor], retain_graph: bool, inputs: Any) -> None:
-    """`torch.autograd.backward` without its checks in Python, which cost a small model a tenth."""
+def run_backward(
+    roots: list[Any], grads: list[Tensor], retain_graph: bool, inputs: Any, accumulates: bool = True
+) -> None:
+    """`torch.autograd.backward` without its checks in Python.
+
+    Those cost a small model a tenth, and import SymPy at their first use. If it does not
+    accumulate, only the hooks of `inputs` see their gradients.
+    """
     arguments = tuple(roots), tuple(grads), retain_graph, False, tuple(inputs or ())
     torch.autograd.graph._engine_run_backward(
-        *arguments, allow_unreachable=True, accumulate_grad=True
-    )
-
-
-def run_for_hooks(roots: list[Any], grads: list[Tensor], retain_graph: bool, inputs: Any) -> None:
-    """`torch.autograd.grad` without its checks in Python, which import SymPy at their first use."""
-    arguments = tuple(roots), tuple(grads), retain_graph, False, tuple(inputs)
-    torch.autograd.graph._engine_run_backward(
-        *arguments, allow_unreachable=True, accumulate_grad=False
+        *arguments, allow_unreachable=True, accumulate_grad=accumulates
     )
 
 
