@@ -106,7 +106,7 @@ class Audit:
         record.verdict = verdict = settled(verdict, tower, cache, retry)
         if verdict.untrims and any(batch.trimmed for batch in tower.batches):
             raise RefusedByAudit(f"{messages.UNTRIMMED} This step was undone: take it again.")
-        cache.stand_ins = {name: Withheld.because(why) for name, why in verdict.withheld.items()}
+        cache.withhold({name: Withheld.because(why) for name, why in verdict.withheld.items()})
         layouts = find_layouts(tower, cache, verdict.forms)
         for message in verdict.warnings:
             warn_once((tower.encoder.model, message[:40]), message)

@@ -41,7 +41,7 @@ class Cache:
         self.columns: dict[int, Column] = {}  # The tensors, by their position among the items.
         self.structure: _tree.Node | None = None
         self._constants: dict[int, Any] = {}  # All other items.
-        self.stand_ins: dict[str, Tensor] = {}  # What the loss gets in place of these, by name.
+        self._stand_ins: dict[str, Tensor] = {}
         self._count = 0
 
     def add(self, outputs: Flat) -> None:
@@ -86,15 +86,19 @@ class Cache:
                 return new if now == first else f"{name} is {now}, not {first}"
         return None
 
+    def withhold(self, stand_ins: dict[str, Tensor]) -> None:
+        """The loss gets these in place of the outputs that have their names."""
+        self._stand_ins = stand_ins
+
     def join(self, layouts: Mapping[int, Layout]) -> Any:
         """The output of the full batch, with a graph that ends at the cache."""
         joined = {place: self.columns[place].join(layout) for place, layout in layouts.items()}
         items = {**self._constants, **joined}
         for place, name in enumerate(
-            _tree.paths(self.structure, self._name) if self.stand_ins else ()
+            _tree.paths(self.structure, self._name) if self._stand_ins else ()
         ):
-            if name in self.stand_ins:
-                items[place] = self.stand_ins[name]
+            if name in self._stand_ins:
+                items[place] = self._stand_ins[name]
         return _tree.unflatten([items[position] for position in sorted(items)], self.structure)
 
     @property
