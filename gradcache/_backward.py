@@ -1,7 +1,8 @@
 """Runs a step's many backward passes so that together they act as plain training's one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,6 +75,28 @@ class Backward:
         with self._gradients.discarding(proxy for _, proxy in self._proxies):
             self._run(roots, grads, frees=False)
 
+    @contextmanager
+    def in_turns(self, more: list[Tensor]) -> Iterator[Callable[[list[Any], list[Tensor]], None]]:
+        """Yields a function for passes that take turns in threads. `more` are leaves of our own."""
+        leaves = list(dict.fromkeys((*self.leaves, *more))) if self._bypasses_accumulators else []
+        edges = list(map(get_gradient_edge, leaves))
+        with (
+            without_autocast(*self._autocast),
+            self._drawing_its_own_numbers(),
+            ExitStack() as stack,
+        ):
+            for leaf in leaves:  # Each pass would otherwise hold all its gradients until it ends.
+                stack.enter_context(leaf.register_hook(partial(_add_at_once, leaf)))
+            retain = self._has_shared_graph
+            yield partial(run_backward, retain_graph=retain, inputs=edges, accumulates=not leaves)
+
+    def before_turn(self) -> None:
+        self._sums.before_backward()
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return [*self._gradients.leaves, *(proxy for _, proxy in self._proxies)]
+
     def through_inputs(self) -> None:
         """Backpropagate, once, through whatever made the inputs that require gradients."""
         pairs = [(tensor, proxy.grad) for tensor, proxy in self._proxies if proxy.grad is not None]
@@ -106,8 +129,7 @@ class Backward:
         else:
             run(roots, grads, retain_graph=retain, inputs=only)
         if cudagraphs.in_use():
-            proxies = (proxy for _, proxy in self._proxies)
-            cudagraphs.rescue_gradients((*self._gradients.leaves, *proxies), self._rescued)
+            cudagraphs.rescue_gradients(self.leaves, self._rescued)
 
     @contextmanager
     def _drawing_its_own_numbers(self) -> Iterator[None]:
@@ -135,7 +157,20 @@ def _add_without_accumulators(
     edges: list[Any] = [get_gradient_edge(leaf) for leaf in leaves]
     found = torch.autograd.grad(roots, edges, grads, retain_graph, allow_unused=True)
     for leaf, grad in zip(leaves, found, strict=True):
-        if grad is not None and leaf.grad is None:
-            leaf.grad = grad.clone()  # It may be another leaf's too, or part of the cache.
-        elif grad is not None and leaf.grad is not None:
-            leaf.grad = leaf.grad + grad if leaf.grad.is_sparse else leaf.grad.add_(grad)
+        if grad is not None:
+            _add(leaf, grad)
+
+
+def _add_at_once(leaf: Tensor, grad: Tensor | None) -> Tensor | None:
+    """A hook that adds the gradient itself, and passes on zeros that take no memory."""
+    if grad is None:
+        return None
+    _add(leaf, grad)
+    return torch.zeros_like(grad) if grad.is_sparse else grad.new_zeros(()).expand(grad.shape)
+
+
+def _add(leaf: Tensor, grad: Tensor) -> None:
+    if leaf.grad is None:
+        leaf.grad = grad.clone()  # It may be another leaf's too, or part of the cache.
+    else:
+        leaf.grad = leaf.grad + grad if leaf.grad.is_sparse else leaf.grad.add_(grad)

@@ -1,9 +1,11 @@
 """The library's errors. Each message gives the cause and the remedy."""
 
 import inspect
+import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from weakref import WeakKeyDictionary
 
 import torch
@@ -69,6 +71,24 @@ def blaming_the_loss() -> Iterator[None]:
 
 def is_from_the_loss(error: BaseException) -> bool:
     return "_gradcache_in_loss" in vars(error)
+
+
+def callers_line() -> str:
+    """The innermost line of the user's or a model's code that is running, as " at file:line"."""
+    return _innermost(traceback.walk_stack(inspect.currentframe()))
+
+
+def origin_of(error: BaseException) -> str:
+    """Likewise, the line at which an error was raised."""
+    return _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
+    for frame, line in frames:
+        package = frame.f_globals.get("__name__", "").split(".")[0]
+        if package not in ("gradcache", "torch", "threading", "contextlib"):
+            return f" at {frame.f_code.co_filename}:{line}"
+    return ""
 
 
 _warned: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()

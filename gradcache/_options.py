@@ -26,10 +26,10 @@ _LEAST_MEMORY = 1024  # Bytes. A smaller budget was probably meant in another un
 
 @dataclass(frozen=True)
 class Route:
-    """For tests, in place of batch_norm="exact": the route, and every how many cuts to keep."""
+    """For tests, in place of batch_norm="exact": the route, and the most bytes for its stash."""
 
-    name: Literal["any", "segments", "sweeps"] = "any"
-    stride: int | None = None
+    name: Literal["any", "segments", "lanes", "sweeps"] = "any"
+    room: int | None = None
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,10 @@ class Precision:
         if self.is_compiled or any(name.startswith("Convolution") for name in names):
             self._operations.add("conv")
 
+    def is_coarse(self, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether a result of this dtype has passed through fewer digits than float32's."""
+        return self.tolerance(dtype, device) > _TOLERANCE[torch.float32]
+
     def tolerance(self, dtype: torch.dtype, device: torch.device) -> float:
         """The tolerance for a result of this dtype."""
         dtypes = {dtype} if dtype == torch.float64 else {dtype, *self._dtypes}

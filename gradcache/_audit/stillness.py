@@ -13,8 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from gradcache._audit.draws import FixedDraws
+from gradcache._batchnorm.recorded.tape import substitute, tensors_in
 from gradcache._batchnorm.site import Call
-from gradcache._batchnorm.tape import substitute, tensors_in
 from gradcache._state.buffers import Slot, TensorCopies
 from gradcache._torch.modules import buffer_table
 from gradcache._torch.tensors import as_plain_tensors, base, is_dense, storage_key

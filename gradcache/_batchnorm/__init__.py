@@ -1,11 +1,13 @@
 """Exact BatchNorm: the statistics, and the gradient, of the whole batch.
 
 A BatchNorm call is a small loss of its own: its mean and variance need every micro-batch before any
-can go on, and its backward pass needs two sums over all of them. `site` has that arithmetic. Two
-schedules, the routes, bring all micro-batches to a call together:
+can go on, and its backward pass needs two sums over all of them. `site` has that arithmetic. Three
+schedules, the routes, bring all micro-batches to a call together. A step takes the first that can:
 
-- `segments` records the forward (`tape`), cuts it before each call (`plan`) and runs one segment at
-  a time, with what crosses a cut in the stash. It costs little more than two passes.
+- `recorded/` cuts a recording of the forward before each call, and runs one segment at a time on
+  many micro-batches at once. It costs little more than the full batch.
+- `lanes/` lets the micro-batches take turns in threads. It runs the model's own Python, and costs
+  little more than two passes.
 - `sweeps` runs the model from the start for each call. It is slow, and takes any model.
 """
 
@@ -19,11 +21,12 @@ from torch import nn
 
 from gradcache import _tree
 from gradcache._backward import Backward
+from gradcache._batchnorm.allowance import OR_MICRO, Allowance
 from gradcache._batchnorm.intercept import Intercept, OneRowError, Sites
+from gradcache._batchnorm.lanes.schedule import Lanes
+from gradcache._batchnorm.recorded.segments import Segments
 from gradcache._batchnorm.refusals import refuse_out_of_reach
-from gradcache._batchnorm.segments import Segments
 from gradcache._batchnorm.sweeps import Sweeps
-from gradcache._batchnorm.tape import Untraceable
 from gradcache._cache.replay_check import ReplayCheck
 from gradcache._engine import Schedule, TwoPass
 from gradcache._errors import warn_once
@@ -33,10 +36,11 @@ from gradcache._memory.stash import Stash
 from gradcache._model.graphs import Survey
 from gradcache._options import Route
 from gradcache._random import RandomState
+from gradcache._ranks.communicator import Retry
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.snapshot import Snapshot
 from gradcache._state.weights import WeightWatch
-from gradcache._torch.modules import batch_counters
+from gradcache._torch.modules import batch_counters, is_compiled
 
 
 class ExactBatchNorm:
@@ -82,7 +86,7 @@ class ExactBatchNorm:
             self._plain.encode(start)
 
     def _new_sites(self) -> Sites:
-        return Sites(self._tower.encoder.inventory, self._ranks.communicator, self._is_local)
+        return Sites(self._tower.encoder, self._ranks.communicator, self._is_local)
 
     def _start_over(self, start: Snapshot, random: RandomState) -> Sites:
         start.buffers.restore()
@@ -104,33 +108,42 @@ class ExactBatchNorm:
             return True
 
     def _encode_by_a_route(self, start: Snapshot, random: RandomState) -> Schedule:
-        tower, cache, kept, route = self._tower, self._cache, self._kept, self._route
-        start_over = partial(self._start_over, start, random)
+        """If one rank cannot take a route, all go on to the next."""
+        names = ["segments", "lanes", "sweeps"] if self._route.name == "any" else [self._route.name]
         sites, reason = self._new_sites(), None
+        for name in names:
+            try:
+                with self._ranks.all_or_none(f"the {name}"):
+                    schedule = self._encode(name, sites, start, reason)
+                break
+            except Retry as error:
+                if name == names[-1]:
+                    raise
+                sites, reason = self._start_over(start, random), str(error)
+        if not sites:
+            self._start_over(start, random)
+            return self._plain
+        if any(map(is_compiled, self._tower.modules)):
+            _warn_of_eager_code(self._tower.encoder.model)
+        return schedule
+
+    def _encode(self, name: str, sites: Sites, start: Snapshot, reason: str | None) -> Schedule:
+        tower, cache = self._tower, self._cache
+        checks = self._survey, self._weights, self._check
         schedule: Schedule
-        try:
-            if route.name != "sweeps":
-                with self._ranks.all_or_none(
-                    "the segments"
-                ):  # If one rank cannot trace, all sweep.
-                    limits = self._towers_left, route.stride
-                    schedule = Segments(tower, cache, sites, kept, self._stash, *limits)
-                    schedule.encode(start)
-        except Untraceable as error:
-            if route.name == "segments":
-                raise
-            sites, reason = start_over(), str(error)
-            kept.clear()
-        if reason or route.name == "sweeps":
+        if name == "sweeps":
             announce = partial(_warn_of_sweeps, tower.encoder.model, reason, sites)
-            schedule = Sweeps(
-                tower, cache, sites, self._survey, self._weights, self._check, announce
-            )
+            schedule = Sweeps(tower, cache, sites, *checks, announce)
             schedule.encode(start)
-        if sites:
             return schedule
-        start_over()
-        return self._plain
+        limits = self._stash, self._kept, self._towers_left, self._route.room
+        with Allowance(tower.encoder, sites, *limits) as allowance:
+            if name == "segments":
+                schedule = Segments(tower, cache, sites, allowance, self._check)
+            else:
+                schedule = Lanes(tower, cache, sites, allowance, *checks)
+            schedule.encode(start)
+        return schedule
 
     def backward_kept(self, backward: Backward) -> None:
         self._chosen.backward_kept(backward)
@@ -155,8 +168,17 @@ def _warn_of_sweeps(model: nn.Module, reason: str | None, sites: Sites) -> None:
     if reason:
         warn_once(
             (model, "sweeps"),
-            f"Exact BatchNorm cannot trace this {type(model).__name__}, because {reason}. The "
-            f"gradient is still exact, but the model runs from its start twice for each of its "
-            f"{len(sites)} BatchNorm calls, so a step takes about {(2 * len(sites) + 6) / 4:.0f} "
-            'times as long. Remove the cause, or accept batch_norm="micro".',
+            f"Exact BatchNorm must take its slowest route for this {type(model).__name__}. Its "
+            f"micro-batches cannot take turns, because {reason}. The gradient is still exact, but "
+            f"the model runs from its start twice for each of its {len(sites)} BatchNorm calls, so "
+            f"a step takes about {(2 * len(sites) + 6) / 4:.0f} times as long. Remove the cause, "
+            f"{OR_MICRO}.",
         )
+
+
+def _warn_of_eager_code(model: nn.Module) -> None:
+    warn_once(
+        (model, "eager"),
+        "Exact BatchNorm runs this compiled model eagerly, because compiled code cannot stop at a "
+        f"BatchNorm call. To keep it compiled, put its BatchNorm layers in eval mode, {OR_MICRO}.",
+    )

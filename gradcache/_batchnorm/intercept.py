@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from gradcache._batchnorm.refusals import MICRO
 from gradcache._batchnorm.site import Call, Site
-from gradcache._errors import InexactError
+from gradcache._encoder import Encoder
+from gradcache._errors import InexactError, callers_line
 from gradcache._inputs.reader import MicroBatch
-from gradcache._model.inventory import Inventory
 from gradcache._ranks.communicator import Communicator
 from gradcache._torch.modules import BatchNorm, buffers_of
 from gradcache._torch.tensors import base
@@ -32,10 +32,11 @@ class Sites(dict[tuple[Layer, int], Site]):
     """A tower's calls, by layer and by how often that layer was called before."""
 
     def __init__(
-        self, inventory: Inventory, group: Communicator | None, is_local: dict[int, bool]
+        self, encoder: Encoder, group: Communicator | None, is_local: dict[int, bool]
     ) -> None:
         super().__init__()
-        self._group = group
+        self.group, self._model, inventory = group, encoder.model, encoder.inventory
+        self._largest: tuple[int, Tensor | None, str] = -1, None, ""  # Size, layer and line.
         tensors = *buffers_of(inventory.modules), *inventory.weights
         self._owned = {id(tensor): number for number, tensor in enumerate(tensors)}
         norms = [module for module in inventory.modules if isinstance(module, BatchNorm)]
@@ -48,8 +49,24 @@ class Sites(dict[tuple[Layer, int], Site]):
 
     def __missing__(self, key: tuple[Layer, int]) -> Site:
         (number, channels), call = key
-        self[key] = Site(f"BatchNorm {number} ({channels} channels), call {call}", self._group)
+        self[key] = Site(f"BatchNorm {number} ({channels} channels), call {call}", self.group)
         return self[key]
+
+    def note_size(self, call: Call) -> None:
+        if (size := call.input.numel()) > self._largest[0]:
+            self._largest = size, next(iter((*call.running, call.weight))), callers_line()
+
+    def describe_largest(self) -> str:
+        """The layer with the largest input, and the line that calls it."""
+        _, tensor, line = self._largest
+        tensors = (*self._model.named_buffers(), *self._model.named_parameters())
+        names = (name for name, x in tensors if tensor is not None and x is base(tensor))
+        layer = next(names, "").rpartition(".")[0]
+        return (f"the layer `{layer}`" if layer else "a call of batch_norm") + line
+
+    def repeats(self, layer: Layer) -> bool:
+        """Whether a call of this layer may be any of several."""
+        return layer[0] is None or (layer, 2) in self
 
     def layer(self, call: Call) -> Layer:
         tensors = (t for t in (call.running_mean, call.weight) if t is not None)
@@ -111,6 +128,7 @@ class Intercept(TorchFunctionMode):
         if call is None or site is None:
             return self.other(func, args, kwargs)
         site.note_input(call.input)
+        self._sites.note_size(call)
         return self._handler(site, call)
 
     def other(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -135,12 +153,14 @@ class InterceptRecomputation(Intercept):
         self._in_backward = False
         self._made: dict[Layer, list[tuple[Tensor, Site | None]]] = defaultdict(list)
 
-    def for_backward(self) -> "InterceptRecomputation":
-        self._in_backward = True
+    def for_backward(self, handler: Handler) -> "InterceptRecomputation":
+        self._in_backward, self._handler = True, handler
         return self
 
     def find(self, call: Call) -> Site | None:
-        made = self._made[self._sites.layer(call)]
+        if not self._sites.repeats(layer := self._sites.layer(call)):
+            return self._sites[layer, 1] if self._in_backward else super().find(call)
+        made = self._made[layer]
         values = call.input.detach().flatten().float()
         fingerprint = (values * torch.arange(len(values), device=values.device).float().cos()).sum()
         if not self._in_backward:

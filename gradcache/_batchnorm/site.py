@@ -5,12 +5,14 @@ With x^ = (x - mean) / sigma over M values for each channel, the input's gradien
     gamma * dy / sigma  -  (sum(gamma * dy) + x^ * sum(gamma * dy * x^)) / (sigma * M).
 
 Autograd gives the first term when the statistics are held constant. The second is `correction`.
+Its two sums are gamma times the gradients of the layer's bias and weight.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradcache._ranks.communicator import Communicator
@@ -44,12 +46,17 @@ class Call(NamedTuple):
     def running(self) -> list[Tensor]:
         return [tensor for tensor in (self.running_mean, self.running_var) if tensor is not None]
 
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None, float]:
+        """Those of `Site.normalize`."""
+        return self.input, self.weight, self.bias, self.eps
+
     def provisional(self) -> Tensor:
         """A stand-in for when the batch's statistics are not known yet. It changes no buffer."""
         site = Site()
         site.add(self.input)
         site.pool(allow_single=True)
-        return site.normalize(self.input, self.weight, self.bias, self.eps)
+        return site.normalize(*self.arguments)
 
 
 _TORCH_FORMS = (torch.batch_norm, torch.ops.aten.batch_norm, torch.ops.aten.batch_norm.default)
@@ -73,7 +80,7 @@ class Moments(NamedTuple):
 
     @staticmethod
     def of(x: Tensor) -> "Moments":
-        # Statistics of a subclass would pass its type on to the probes, which must stay leaves.
+        # Statistics of a subclass would pass its type on to tensors that must stay leaves.
         x = x.detach().as_subclass(Tensor) if type(x) is not Tensor else x.detach()
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if x.numel() == 0:
@@ -99,6 +106,15 @@ class Moments(NamedTuple):
         return Moments(size, mean, (shares * (variances + (means - mean).square())).sum(0))
 
 
+class _Affine(NamedTuple):
+    """A layer's weight and bias, and the leaves that collect their gradients in a backward pass."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    scale: Tensor
+    shift: Tensor
+
+
 class Site:
     """Pools one call's statistics in the forward pass, and its two sums in the backward pass."""
 
@@ -110,7 +126,7 @@ class Site:
         self.needs_gradient = False  # Whether its input has needed one in any micro-batch.
         self._parts: list[Moments] = []
         self._eps = 0.0
-        self._probes: tuple[Tensor, Tensor] | None = None
+        self._affines: dict[tuple[int, int], _Affine] | None = None  # Only while it takes sums.
         self._correction: tuple[Tensor, Tensor] | None = None
 
     def note_input(self, x: Tensor) -> None:
@@ -118,7 +134,7 @@ class Site:
 
     def add(self, x: Tensor) -> None:
         self._parts.append(Moments.of(x))
-        if len(self._parts) == 8:  # So that memory does not grow with the batch.
+        if len(self._parts) == 16:  # So that memory does not grow with the batch.
             self._parts = [Moments.merge(self._parts)]
 
     def reset(self) -> None:
@@ -144,24 +160,51 @@ class Site:
     ) -> Tensor:
         """BatchNorm with the pooled statistics as constants."""
         assert self.moments is not None
-        _, mean, variance = self.moments
         self._eps = eps
-        weight, bias = (None if p is None else p.to(mean.dtype) for p in (weight, bias))
-        if self._probes is not None:
-            # The probes are zero. Their gradients add up to the two sums of the formula.
-            gamma = torch.ones_like(mean) if weight is None else weight.detach()
-            weight = torch.addcmul(gamma if weight is None else weight, gamma, self._probes[0])
-            shift = gamma * self._probes[1]
-            bias = shift if bias is None else bias + shift
+        if self._affines is None or not self.needs_gradient:
+            dtype = self.moments.mean.dtype
+            return self._transform(x, *(p if p is None else p.to(dtype) for p in (weight, bias)))
+        if all(p is None or isinstance(p, nn.Parameter) for p in (weight, bias)):
+            return self._transform(x, *self._affine(weight, bias)[2:])
+        # A weight that the forward computes may differ between micro-batches, and has a graph.
+        result, shape = (
+            self._transform(x, *self._affine(None, None)[2:]),
+            (-1, *[1] * (x.dim() - 2)),
+        )
+        result = result if weight is None else result * weight.view(shape)
+        return (result if bias is None else result + bias.view(shape)).to(x.dtype)
+
+    def normalize_with_correction(
+        self, call: Call, wait: Callable[["Site"], None] | None = None
+    ) -> Tensor:
+        """As `normalize`, with the input's whole gradient. `wait` returns once the sums are in."""
+        x = _Corrected.apply(call.input, self, wait, call.weight, call.bias)
+        return self.normalize(x, *call.arguments[1:])
+
+    def _affine(self, weight: Tensor | None, bias: Tensor | None) -> _Affine:
+        assert self.moments is not None and self._affines is not None
+        if (key := (id(weight), id(bias))) not in self._affines:
+            like = self.moments.mean
+            scale, shift = (
+                (like.new_full(like.shape, default) if p is None else p.detach().to(like.dtype))
+                for p, default in ((weight, 1), (bias, 0))
+            )
+            leaves = scale.requires_grad_(), shift.requires_grad_()
+            self._affines[key] = _Affine(weight, bias, *leaves)
+        return self._affines[key]
+
+    def _transform(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+        assert self.moments is not None
+        _, mean, variance = self.moments
         if x.numel() == 0:
             return x.clone()
         # torch's backward misreads one row of channels-last data on a CPU, and any on MPS.
-        if x.is_mps or (len(x) == 1 and x.stride(0) < x.numel()):
+        is_one_row = x.shape[0] == 1
+        if x.is_mps or (is_one_row and x.stride(0) < x.numel()):
             x = x.contiguous()
-        result = torch.batch_norm(
-            x, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled
-        )
-        if len(x) == 1 and x.dim() > 3 and result.requires_grad:
+        cudnn = x.is_cuda and torch.backends.cudnn.enabled
+        result = torch.batch_norm(x, scale, shift, mean, variance, False, 0.0, self._eps, cudnn)
+        if is_one_row and x.dim() > 3 and result.requires_grad:
             result.register_hook(_with_readable_strides)
         return result
 
@@ -173,20 +216,28 @@ class Site:
             if running is not None and size:
                 running.data.copy_(running.data.to(value.dtype).lerp(value, call.momentum))
 
-    def start_sums(self) -> tuple[Tensor, Tensor]:
-        """Until `finish_sums`, backward passes through `normalize` add to these two leaves."""
-        assert self.moments is not None
-        zeros = torch.zeros_like(self.moments.mean)
-        self._probes = zeros.clone().requires_grad_(), zeros.requires_grad_()
-        return self._probes
+    def start_sums(self) -> None:
+        """Until `finish_sums`, `normalize` puts `leaves` in place of the layer's parameters."""
+        self._affines = {}
 
-    def finish_sums(self) -> None:
-        assert self.moments is not None and self._probes is not None
-        probes, self._probes = self._probes, None
-        sums = torch.stack(
-            [probe.detach() if probe.grad is None else probe.grad for probe in probes]
-        )
-        is_reached = probes[0].grad is not None
+    @property
+    def leaves(self) -> list[Tensor]:
+        return [leaf for affine in (self._affines or {}).values() for leaf in affine[2:]]
+
+    def finish_sums(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Work out the correction. Returns the layer's parameters and the gradients due to them."""
+        assert self.moments is not None and self._affines is not None
+        affines, self._affines = self._affines.values(), None
+        sums = self.moments.mean.new_zeros((2, len(self.moments.mean)))
+        parameters, grads, is_reached = [], [], False
+        for weight, bias, scale, shift in affines:
+            if scale.grad is not None and shift.grad is not None:
+                is_reached = True
+                sums.addcmul_(scale.detach(), torch.stack([scale.grad, shift.grad]))
+                for parameter, grad in ((weight, scale.grad), (bias, shift.grad)):
+                    if parameter is not None and parameter.requires_grad:
+                        parameters.append(parameter)
+                        grads.append(grad.to(parameter.dtype))
         if self._group is not None:
             is_reached = any(
                 row[0] for row in self._group.meet(f"the sums of {self.name}", is_reached)
@@ -195,6 +246,7 @@ class Site:
         if is_reached:
             sums *= -(self.moments.variance + self._eps).rsqrt() / self.moments.size
             self._correction = sums[0], sums[1]
+        return parameters, grads
 
     @property
     def has_correction(self) -> bool:
@@ -202,9 +254,30 @@ class Site:
 
     def correction(self, x: Tensor) -> Tensor:
         """What the gradient of `x` gains through the statistics: an affine function of x^."""
-        assert self.moments is not None and self._correction is not None
-        _, mean, variance = self.moments
-        cudnn = torch.backends.cudnn.enabled
-        return torch.batch_norm(
-            x.detach(), *self._correction, mean, variance, False, 0.0, self._eps, cudnn
-        )
+        assert self._correction is not None
+        return self._transform(x.detach(), *self._correction)
+
+
+class _Corrected(torch.autograd.Function):
+    """The identity, with the gradient that flows through the statistics added.
+
+    It takes the layer's parameters so that the graph still leads to them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, site: Site, wait: Any, *parameters: Tensor | None) -> Tensor:
+        ctx.site, ctx.wait = site, wait
+        ctx.save_for_backward(x)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.wait is not None:
+            ctx.wait(ctx.site)
+        if not ctx.site.has_correction:
+            return grads[0], None, None, None, None
+        return ctx.site.correction(*ctx.saved_tensors).add_(grads[0]), None, None, None, None
+
+
+def is_correction(node: Any) -> bool:
+    return node.name() == f"{_Corrected.__name__}Backward"

@@ -1,7 +1,7 @@
 """The cache: it joins the micro-batches' outputs, and hands each its share of the gradient."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -115,6 +115,15 @@ class Cache:
                     roots.append(root)
                     grads.append(torch.zeros_like(root) if share is None else share)
         return roots, grads
+
+    def shares_at(self, index: int, positions: Container[int]) -> dict[int, Tensor]:
+        """As `share` with `fill`, for the outputs at these positions of a graph that was kept."""
+        shares = {}
+        for position, column in self.columns.items():
+            if column.grad is not None and position in positions:
+                share = column.share(index)
+                shares[position] = torch.zeros_like(column.piece(index)) if share is None else share
+        return shares
 
     def zero_share(self, outputs: Flat) -> Share:
         """For a backward pass that must happen, and must change nothing."""

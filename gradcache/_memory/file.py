@@ -16,8 +16,11 @@ from torch import Tensor
 from gradcache._memory.space import Space
 from gradcache._torch.tensors import packed
 
+_WORTH_A_HINT = 2**26  # Bytes. A smaller record is unlikely to have left the system's cache.
 _MOST_AT_ONCE = 2**30  # Some systems refuse to move 2 GiB in one call.
 _Window = ctypes.c_ubyte * _MOST_AT_ONCE
+
+Piece = int | slice  # An index along a tensor's first dimension.
 
 
 class File:
@@ -44,15 +47,22 @@ class File:
 
     def write(self, tensor: Tensor) -> "Record":
         tensor = packed(tensor)
+        record = self.reserve(tensor)
+        try:
+            self.write_from(tensor, record.start)
+        except BaseException:
+            del record  # The traceback would keep its range taken.
+            raise
+        return record
+
+    def reserve(self, like: Tensor) -> "Record":
+        """Room for a tensor with this one's shape, dtype and dense strides."""
         self._reclaim()
         with self._lock:
-            start = self._space.take(tensor.nbytes)
-        try:
-            self._move(self._file.write, tensor, start, errno.ENOSPC)
-        except BaseException:
-            self.release(start, tensor.nbytes)
-            raise
-        return Record(self, start, tensor)
+            return Record(self, self._space.take(like.nbytes), like)
+
+    def write_from(self, tensor: Tensor, start: int) -> None:
+        self._move(self._file.write, tensor, start, errno.ENOSPC)
 
     def read_into(self, tensor: Tensor, start: int) -> None:
         self._move(self._file.readinto, tensor, start, errno.EIO)
@@ -107,16 +117,37 @@ class Record:
     """One tensor in a file. Its range is free again as soon as this is dropped."""
 
     def __init__(self, file: File, start: int, tensor: Tensor) -> None:
-        self._file, self._start, self._size = file, start, tensor.nbytes
+        self._file, self.start, self._size = file, start, tensor.nbytes
         self._shape, self._strides, self._dtype = tensor.shape, tensor.stride(), tensor.dtype
 
-    def read(self) -> Tensor:
-        tensor = torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device="cpu")
-        self._file.read_into(tensor, self._start)
+    def read(self, piece: Piece | None = None) -> Tensor:
+        """All of the tensor, or a piece of one whose first dimension is outermost in memory."""
+        start, shape, strides = self._locate(piece)
+        tensor = torch.empty_strided(shape, strides, dtype=self._dtype, device="cpu")
+        self._file.read_into(tensor, start)
+        if piece is not None and self._size >= _WORTH_A_HINT:  # The next piece usually follows.
+            self._file.prefetch(start + tensor.nbytes, tensor.nbytes)
         return tensor
 
+    def write(self, piece: Piece, tensor: Tensor) -> None:
+        start, shape, strides = self._locate(piece)
+        if not (tensor.is_cpu and tensor.stride() == strides):
+            laid_out = torch.empty_strided(shape, strides, dtype=self._dtype, device="cpu")
+            tensor = laid_out.copy_(tensor)
+        self._file.write_from(packed(tensor), start)
+
     def prefetch(self) -> None:
-        self._file.prefetch(self._start, self._size)
+        self._file.prefetch(self.start, self._size)
+
+    def _locate(self, piece: Piece | None) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        """Where a piece starts in the file, and its shape and strides."""
+        if piece is None:
+            return self.start, self._shape, self._strides
+        row = self._size // self._shape[0]
+        if isinstance(piece, int):
+            return self.start + piece * row, self._shape[1:], self._strides[1:]
+        shape = piece.stop - piece.start, *self._shape[1:]
+        return self.start + piece.start * row, shape, self._strides
 
     def __del__(self) -> None:
-        self._file.release(self._start, self._size)
+        self._file.release(self.start, self._size)

@@ -92,8 +92,14 @@ class KeptGraphs:
             self._drop(self._limit or 0, spare=1)
 
     @property
-    def has_limit(self) -> bool:
-        return self._limit is not None
+    def limit(self) -> int:
+        return self._limit or 0
+
+    def set_aside(self, size: int) -> None:
+        """Give this many bytes of the limit to another use, or take them back if it is negative."""
+        if self._limit is not None:
+            self._limit -= size
+            self._drop(self._limit, spare=0)
 
     def _drop(self, limit: int, spare: int) -> None:
         while len(self._kept) > spare and self._held > limit:

@@ -1,12 +1,15 @@
-"""The stash: where tensors wait off the device, in host memory or in a file."""
+"""The stash: where tensors wait, in spare device memory, in host memory or in a file."""
 
 import errno
 import os
 import tempfile
 import weakref
 from collections import deque
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 
 from gradcache._errors import StorageError, UsageError
@@ -24,35 +27,60 @@ class Stored:
     def __init__(self, stash: "Stash") -> None:
         self._stash = stash
         self._content: Tensor | Record | download.Download | None = None
-        self._charge = 0  # The host memory that it counts for.
+        self._landing: Callable[[Tensor], None] | None = None  # Takes a download when it is done.
+        self._charge = self._device_charge = 0  # The host and device memory that it counts for.
+
+    @property
+    def place(self) -> Tensor | Record:
+        self.land()
+        if not isinstance(self._content, (Tensor, Record)):
+            raise UsageError("The stash is closed. Load tensors before closing it.")
+        return self._content
 
     def load(self) -> Tensor:
-        """The tensor, in host memory. It may be the stash's own copy, so do not write to it."""
-        self._stash._land(self)
-        if isinstance(self._content, Tensor):
-            return self._content
-        if not isinstance(self._content, Record):
-            raise UsageError("The stash is closed. Load tensors before closing it.")
-        try:
-            return self._content.read()
-        except OSError as error:
-            raise self._stash._failure(error, 0) from error
+        """The tensor, wherever it waits. It may be the stash's own copy, so do not write to it."""
+        if isinstance(place := self.place, Tensor):
+            return place
+        with self._stash.reporting_failures():
+            return place.read()
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether the stash keeps this very tensor, and not a copy."""
+        return self._content is tensor
+
+    def at_hand(self, device: torch.device) -> Tensor | None:
+        """The tensor, if it waits on this device."""
+        content = self._content
+        return content if isinstance(content, Tensor) and content.device == device else None
 
     def prefetch(self) -> None:
         """Hint that `load` comes soon, so that the system reads ahead."""
         if isinstance(self._content, Record):
             self._content.prefetch()
 
-    def _hold(self, content: Tensor | Record | download.Download | None, charge: int = 0) -> None:
-        self._stash._held += charge - self._charge
-        self._content, self._charge = content, charge
+    def land(self) -> None:
+        """Move a download out of pinned memory, which is scarce."""
+        if not isinstance(self._content, download.Download):
+            return
+        if self._landing is None:
+            self._stash._place(self, self._content.wait(), self._content.nbytes, copy=True)
+        else:
+            self._landing(self._content.wait())
+            self._hold(None)
+
+    def _hold(
+        self, content: Tensor | Record | download.Download | None, host: int = 0, device: int = 0
+    ) -> None:
+        self._stash._held += host - self._charge
+        self._stash._device_room -= device - self._device_charge
+        self._content, self._charge, self._device_charge = content, host, device
 
     def __del__(self) -> None:
-        self._stash._held -= self._charge
+        self._hold(None)
 
 
 class Stash:
-    """Keeps tensors off the device until they are needed.
+    """Keeps tensors until they are needed: off the device, unless it was allowed room there.
 
     Args:
         offload: `"auto"` for host memory while there is room, and then a temporary file. Or a
@@ -61,39 +89,71 @@ class Stash:
 
     def __init__(self, offload: str | os.PathLike[str]) -> None:
         self._expected = 0  # The bytes that the whole step needs, for the message of a full disk.
-        self._auto = isinstance(offload, str) and offload == "auto"
+        self.is_automatic = isinstance(offload, str) and offload == "auto"
         self._held = 0  # Bytes of host memory, pinned or not.
+        self._device_room = 0  # The bytes that it may still take on the device.
         self._closed = False
         self._file: File | None = None
         # Weak references, so that the caller alone decides how long a tensor stays.
         self._stored: weakref.WeakSet[Stored] = weakref.WeakSet()
         self._arriving: deque[tuple[weakref.ref[Stored], int]] = deque()
         self._pinned = 0
-        if not self._auto:
+        if not self.is_automatic:
             self._open_in(offload)
 
-    def put(self, tensor: Tensor, compact: bool = True) -> Stored:
+    def allow_on_device(self, size: int) -> None:
+        self._device_room += size
+
+    def put(self, tensor: Tensor, compact: bool = True, may_stay: bool = False) -> Stored:
         """Keep a detached tensor, to which nobody writes from now on.
 
         With `compact`, a small view is copied, so that it does not keep a large storage alive.
+        With `may_stay`, the tensor stays on its device if the stash has room there.
         """
-        if self._closed:
-            raise UsageError("The stash is closed. Make a new one.")
-        stored = Stored(self)
-        self._stored.add(stored)
+        stored = self._new()
         if not is_plain(tensor):
             stored._hold(tensor.cpu())
+            return stored
+        size, copy = _footprint(tensor, compact)
+        if may_stay and size <= self._device_room:
+            stored._hold(tensor.clone() if copy else tensor, device=size)
         elif download.can_download(tensor.device):
-            stored._hold(download.Download(tensor), tensor.nbytes)
-            self._arriving.append((weakref.ref(stored), tensor.nbytes))
-            self._pinned += tensor.nbytes
+            return self.download(tensor)
         else:
             host = tensor if download.shares_host_memory(tensor.device) else tensor.cpu()
-            behind = host.untyped_storage().nbytes()
-            copy = compact and behind > 2 * host.nbytes
-            size = behind if compact and not copy else min(behind, host.nbytes)
-            self._place(stored, host, size, copy)
+            self._place(stored, host, *_footprint(host, compact))
         self._land_oldest()
+        return stored
+
+    def download(self, tensor: Tensor, landing: Callable[[Tensor], None] | None = None) -> Stored:
+        """Start a copy from the device. It ends up with `landing`, or else in the result."""
+        stored = self._new()
+        stored._hold(download.Download(tensor), 0 if landing else tensor.nbytes)
+        stored._landing = landing
+        self._arriving.append((weakref.ref(stored), tensor.nbytes))
+        self._pinned += tensor.nbytes
+        self._land_oldest()
+        return stored
+
+    def reserve(self, form: Tensor, device: torch.device) -> Stored:
+        """A place for a tensor like `form` from `device`, as near to that as there is room."""
+        stored, size = self._new(), form.nbytes
+        empty = partial(torch.empty_strided, form.shape, form.stride(), dtype=form.dtype)
+        if size <= self._device_room:
+            stored._hold(empty(device=device), device=size)
+        elif self._held + size <= self._memory_budget:
+            stored._hold(
+                empty(device=device if download.shares_host_memory(device) else "cpu"), size
+            )
+        else:
+            with self.reporting_failures(size):
+                stored._hold(self._open_file().reserve(form))
+        return stored
+
+    def _new(self) -> Stored:
+        if self._closed:
+            raise UsageError("The stash is closed. Make a new one.")
+        self._stored.add(stored := Stored(self))
         return stored
 
     def expect(self, size: int) -> None:
@@ -101,12 +161,16 @@ class Stash:
         self._expected += size
 
     def room(self) -> int:
-        """The bytes that can still be put."""
+        """The bytes that can still be put off the device."""
         spare = self._file.spare() if self._file else 0
-        disk = room.disk_room(self._directory)
-        if room.is_in_memory(self._directory):
-            disk = 0 if self._auto else min(disk, room.memory_room())
+        disk = room.disk_room(self.directory)
+        if room.is_in_memory(self.directory):
+            disk = 0 if self.is_automatic else min(disk, room.memory_room())
         return max(self._memory_budget - self._held + disk + spare, 0)
+
+    def host_room(self) -> int:
+        """The part of `room` that is host memory."""
+        return max(self._memory_budget - self._held, 0)
 
     def close(self) -> None:
         """Free everything, including the tensors whose `Stored` is still around."""
@@ -121,10 +185,10 @@ class Stash:
 
     @cached_property
     def _memory_budget(self) -> int:
-        return room.memory_room() if self._auto else 0
+        return room.memory_room() if self.is_automatic else 0
 
     @cached_property
-    def _directory(self) -> str:
+    def directory(self) -> str:
         try:
             return tempfile.gettempdir()
         except OSError:  # None is writable, which matters only once memory runs out.
@@ -133,16 +197,16 @@ class Stash:
     def _open_in(self, offload: str | os.PathLike[str]) -> None:
         if not isinstance(offload, (str, os.PathLike)) or not os.fspath(offload):
             raise UsageError(f'`offload` must be "auto" or a directory, but is {offload!r}.')
-        self._directory = os.path.abspath(os.path.expanduser(os.fsdecode(offload)))
+        self.directory = os.path.abspath(os.path.expanduser(os.fsdecode(offload)))
         try:
-            os.makedirs(self._directory, exist_ok=True)
-            self._file = File(self._directory)
+            os.makedirs(self.directory, exist_ok=True)
+            self._file = File(self.directory)
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno in _FULL:
                 raise self._failure(error, 0) from error
             reason = "it is not a directory" if isinstance(error, FileExistsError) else error
             raise UsageError(
-                f"`offload` cannot keep files in {self._directory!r}: {reason}. "
+                f"`offload` cannot keep files in {self.directory!r}: {reason}. "
                 'Pass a directory that you can write to, or "auto".'
             ) from error
 
@@ -151,16 +215,20 @@ class Stash:
         if not host.numel() or self._held - stored._charge + size <= self._memory_budget:
             stored._hold(host.clone() if copy else host, size)
             return
-        try:
-            self._file = self._file or File(self._directory)
-            stored._hold(self._file.write(host.cpu()))
-        except OSError as error:
-            raise self._failure(error, host.nbytes) from error
+        with self.reporting_failures(host.nbytes):
+            stored._hold(self._open_file().write(host.cpu()))
 
-    def _land(self, stored: Stored) -> None:
-        """Move a download out of pinned memory, which is scarce."""
-        if isinstance(stored._content, download.Download):
-            self._place(stored, stored._content.wait(), stored._content.nbytes, copy=True)
+    def _open_file(self) -> File:
+        self._file = self._file or File(self.directory)
+        return self._file
+
+    @contextmanager
+    def reporting_failures(self, size: int = 0) -> Iterator[None]:
+        """Surrounds work on the file, which may be about to take `size` more bytes."""
+        try:
+            yield
+        except OSError as error:
+            raise self._failure(error, size) from error
 
     def _land_oldest(self) -> None:
         while self._arriving:
@@ -170,7 +238,7 @@ class Stash:
                 crowded = self._pinned > PINNED_BYTES and len(self._arriving) > PINNED_COUNT
                 if not (crowded or stored._content.done()):
                     return
-                self._land(stored)
+                stored.land()
             self._arriving.popleft()
             self._pinned -= size
 
@@ -183,14 +251,21 @@ class Stash:
             remedy = "Check that disk,"
         return StorageError(
             error.errno,
-            f"Could not keep activations in {self._directory!r}: {error.strerror}. The step needs "
-            f"at least {_in_units(needed)}; {_in_units(written)} are written there and "
-            f"{_in_units(room.free_disk(self._directory))} are free. "
+            f"Could not keep activations in {self.directory!r}: {error.strerror}. The step needs "
+            f"at least {in_units(needed)}; {in_units(written)} are written there and "
+            f"{in_units(room.free_disk(self.directory))} are free. "
             f"{remedy} or pass `offload=` a directory on another disk.",
         )
 
 
-def _in_units(size: int) -> str:
+def _footprint(tensor: Tensor, compact: bool) -> tuple[int, bool]:
+    """The bytes that keeping this tensor takes, and whether that is as a copy."""
+    behind = tensor.untyped_storage().nbytes()
+    copy = compact and behind > 2 * tensor.nbytes
+    return behind if compact and not copy else min(behind, tensor.nbytes), copy
+
+
+def in_units(size: int) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"

@@ -30,6 +30,9 @@ class Inventory:
         self.generators: list[Any] = []
         self.names: set[str] = set()  # The names that code outside torch mentions.
         self.containers: list[Any] = []  # Lists and dictionaries.
+        self.namespaces: list[dict[str, Any]] = []  # The attributes of other objects than modules.
+        self.cells: list[types.CellType] = []  # The variables of closures.
+        self.globals: list[tuple[dict[str, Any], str]] = []  # Those that code names.
         self.switches: list[Any] = []  # Code and booleans, which decide the way through a forward.
         self._depths: dict[int, tuple[int, Any]] = {}
         for root in roots:
@@ -90,12 +93,14 @@ class Inventory:
             if len(value) > _WIDTH:
                 return []
             return list(value.values() if isinstance(value, dict) else value)
-        attributes = list(getattr(value, "__dict__", {}).values())
+        self.namespaces.append(getattr(value, "__dict__", {}))
+        attributes = list(self.namespaces[-1].values())
         return [*attributes, type(value).__call__] if callable(value) else attributes
 
     def _variables(self, function: types.FunctionType) -> list[Any]:
         values = list(function.__defaults__ or ())
         for cell in function.__closure__ or ():
+            self.cells.append(cell)
             try:
                 values.append(cell.cell_contents)
             except ValueError:  # Not assigned yet.
@@ -103,7 +108,9 @@ class Inventory:
         if not _is_torch(function):
             names = _names(function.__code__)
             self.names.update(names)
-            values += [function.__globals__.get(name) for name in names]
+            known = [name for name in names if name in function.__globals__]
+            self.globals += [(function.__globals__, name) for name in known]
+            values += [function.__globals__[name] for name in known]
         return values
 
 

@@ -1,5 +1,6 @@
 """Questions about a tensor's kind and its memory."""
 
+import weakref
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -56,6 +57,18 @@ def is_sole_owner(tensor: Tensor) -> bool:
     """Whether nothing but this tensor, and the handle made here, refers to its storage."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def users_of(key: int) -> int:
+    """How many tensors use the storage with this `storage_key`, which the caller holds."""
+    return torch._C._storage_Use_Count(key) - 1
+
+
+def alive(reference: weakref.ref[Tensor]) -> Tensor | None:
+    """The tensor, if it exists. It may be one that only torch's C++ still refers to."""
+    if (tensor := reference()) is not None:
+        tensor._fix_weakref()
+    return tensor
 
 
 def is_distributed(tensor: Tensor) -> bool:

@@ -201,8 +201,7 @@ def test_autocast_is_as_accurate_as_the_full_batch(dtype, options):
     "layer", [nn.Identity(), nn.Dropout(0.3), Apply(lambda m, x: x * random.random())]
 )
 def test_verify(layer):
-    with pytest.warns(match="Python's") if isinstance(layer, Apply) else torch.enable_grad():
-        report = verify(mlp(block(), layer, block()).float(), split(torch.randn(7, 4), 2), coupled)
+    report = verify(mlp(block(), layer, block()).float(), split(torch.randn(7, 4), 2), coupled)
     assert report.ok, report
     assert ("slope" if isinstance(layer, Apply) else "1.1.running_var") in str(report)
 

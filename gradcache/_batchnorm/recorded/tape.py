@@ -21,7 +21,7 @@ from gradcache._precision import autocast_dtype
 from gradcache._random import Randomness
 from gradcache._ranks.communicator import Retry
 from gradcache._torch.autograd import clock, in_functional_transform, made_at
-from gradcache._torch.tensors import storage_key, version
+from gradcache._torch.tensors import is_dense, storage_key, version
 
 # What a tensor tells without its values. Shapes are checked when the tape runs.
 _METADATA = {
@@ -36,7 +36,7 @@ _AUTOGRAD = {
 
 
 class Untraceable(Retry):
-    """The reason completes "The model cannot be traced, because ..."."""
+    """The reason completes "The model cannot be recorded, because ..."."""
 
 
 @dataclass(eq=False)
@@ -54,9 +54,17 @@ class Symbol:
     segment: int
     memory: Memory
     shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
     nbytes: int
-    device: torch.device
     requires_grad: bool
+
+    @property
+    def order(self) -> list[int]:
+        """Its dimensions, from the outermost in memory to the innermost."""
+        if 0 in self.strides:  # It repeats its values, and a copy of it would be contiguous.
+            return list(range(len(self.shape)))
+        return sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,8 @@ class Tape:
     sites: list[Site] = field(default_factory=list)  # Site i opens segment i + 1.
     outputs: list[Any] = field(default_factory=list)
     structure: _tree.Node | None = None
-    is_random: bool = False
+    random_segments: set[int] = field(default_factory=set)  # Those that draw random numbers.
+    graph_bytes: int = 0  # What the recorded call's graph held.
     constants: set[Tensor] = field(default_factory=set)  # What it reads and did not see made.
 
 
@@ -130,6 +139,7 @@ class Recorder(Intercept):
         self.tape = Tape()
         self.reason: str | None = None
         self._random, self._start = random, random.capture()
+        self._latest = self._start  # The generators, as they were when this segment began.
         self._counters = set(counters)
         self._clock = clock()
         self._running: set[int] = set()  # The storages of running statistics.
@@ -148,12 +158,17 @@ class Recorder(Intercept):
     def finish(self, outputs: list[Any], structure: _tree.Node | None) -> Tape:
         self.tape.outputs = [self._symbol(output) for output in outputs]
         self.tape.structure = structure
-        self.tape.is_random = self._random.reseeds_cudnn or self._random.capture() != self._start
+        self._note_draws()
         if self._running & self._consulted:
             self._refuse("it reads the running statistics that BatchNorm is moving")
         if self._random.python_has_moved(self._start):
             self._refuse("it draws from Python's or NumPy's random generators")
         return self.tape
+
+    def _note_draws(self) -> None:
+        before, self._latest = self._latest, self._random.capture()
+        if self._random.reseeds_cudnn or self._latest != before:
+            self.tape.random_segments.add(len(self.tape.segments) - 1)
 
     def _refuse(self, reason: str) -> None:
         self.reason = self.reason or reason
@@ -162,6 +177,7 @@ class Recorder(Intercept):
         if call.input not in self._values:
             self._refuse("it applies BatchNorm to a tensor that does not come from its input")
         self._running.update(map(storage_key, call.running))
+        self._note_draws()
         self.tape.sites.append(site)
         self.tape.segments.append([])
         op = self._op(site.normalize, (call.input, call.weight, call.bias, call.eps), {})
@@ -261,7 +277,9 @@ class Recorder(Intercept):
     def _define(self, tensor: Tensor, memory: Memory) -> Symbol:
         segment = len(self.tape.segments) - 1
         nbytes = tensor.numel() * tensor.element_size()
-        value = Symbol(segment, memory, tensor.shape, nbytes, tensor.device, tensor.requires_grad)
+        strides = tensor.stride() if is_dense(tensor) else ()
+        form = tensor.shape, strides, tensor.dtype, nbytes
+        value = Symbol(segment, memory, *form, tensor.requires_grad)
         self._values[tensor] = value
         return value
 

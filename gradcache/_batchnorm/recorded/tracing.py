@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from gradcache._batchnorm.intercept import Sites
-from gradcache._batchnorm.tape import Recorder, Tape, Untraceable
+from gradcache._batchnorm.recorded.tape import Recorder, Tape, Untraceable
 from gradcache._errors import is_too_large
 from gradcache._inputs import subclasses
 from gradcache._inputs.reader import MicroBatch
 from gradcache._model.graphs import Graph
-from gradcache._torch.autograd import made_at
+from gradcache._torch.autograd import made_at, saved_tensors
 from gradcache._torch.modules import batch_counters, buffer_table, hooks_of, is_recomputed_weight
-from gradcache._torch.tensors import is_plain
+from gradcache._torch.tensors import is_dense, is_plain, storage_key
 from gradcache._tower import Tower
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
@@ -67,7 +67,9 @@ def _record_once(tower: Tower, sites: Sites, batch: MicroBatch) -> tuple[Tape, s
     tower.random.restore(call.random)
     if recorder.reason:
         raise Untraceable(recorder.reason)
-    for node in Graph(outputs.items, call.clock).nodes:
+    nodes = Graph(outputs.items, call.clock).nodes
+    tape.graph_bytes = _bytes_saved(nodes, tower.encoder.inventory.weights)
+    for node in nodes:
         is_custom = isinstance(node, BackwardCFunction) or "CppNode" in node.name()
         if is_custom and made_at(node) >= call.clock:
             raise Untraceable(f"it uses a custom autograd function ({node.name()})")
@@ -78,6 +80,12 @@ def _record_once(tower: Tower, sites: Sites, batch: MicroBatch) -> tuple[Tape, s
         ):
             return tape, f"{type(module).__name__}.{name}"
     return tape, None
+
+
+def _bytes_saved(nodes: list[Any], weights: list[Tensor]) -> int:
+    saved = {storage_key(x): x.nbytes for node in nodes for x in saved_tensors(node) if is_plain(x)}
+    resident = {storage_key(weight) for weight in weights if is_dense(weight)}
+    return sum(size for key, size in saved.items() if key not in resident)
 
 
 def _remove_labels(inputs: list[Any]) -> str | None:

@@ -1,0 +1,66 @@
+"""Tensors of one shape that wait in the stash side by side, so that any run of them is a slice."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradcache._memory import download
+from gradcache._memory.file import Piece, Record
+from gradcache._memory.stash import Stash, Stored
+
+
+class Block:
+    """Room for `count` tensors that are like the given one, on the device or as near as fits.
+
+    It is indexed like a tensor: a number stands for one of them, and a slice for a stack of them.
+    `order` lists their dimensions from the outermost in memory to the innermost.
+    """
+
+    def __init__(self, stash: Stash, count: int, like: Tensor, order: Sequence[int]) -> None:
+        self._stash, self._device = stash, like.device
+        strides, size = [0] * like.dim(), 1
+        for dim in reversed(order):
+            strides[dim], size = size, size * max(like.shape[dim], 1)
+        shape = count, *like.shape
+        form = torch.empty_strided(shape, (size, *strides), dtype=like.dtype, device="meta")
+        self._home = stash.reserve(form, like.device)
+        self._arriving: list[Stored] = []
+
+    def write(self, piece: Piece, tensor: Tensor) -> None:
+        place = self._home.place
+        is_there = isinstance(place, Tensor) and place.device == tensor.device
+        if is_there or not download.can_download(tensor.device):
+            _write(self._stash, place, piece, tensor)
+        else:
+            landing = partial(_write, self._stash, place, piece)
+            self._arriving.append(self._stash.download(tensor, landing))
+
+    def add(self, piece: Piece, tensor: Tensor) -> None:
+        place = self._home.place
+        if isinstance(place, Tensor) and place.device == self._device:
+            place[piece].add_(tensor)
+        else:
+            self.write(piece, self.read(piece).add_(tensor))
+
+    def read(self, piece: Piece) -> Tensor:
+        """On the device that it came from. It may be the block's own memory."""
+        while self._arriving:
+            self._arriving.pop().land()
+        place = self._home.place
+        if isinstance(place, Tensor):
+            # With a version counter of its own, so that a write to another piece spoils no graph.
+            tensor = place[piece].data
+        else:
+            with self._stash.reporting_failures():
+                tensor = place.read(piece)
+        return tensor.to(self._device)
+
+
+def _write(stash: Stash, place: Tensor | Record, piece: Piece, tensor: Tensor) -> None:
+    if isinstance(place, Tensor):
+        place[piece].copy_(tensor)
+    else:
+        with stash.reporting_failures():
+            place.write(piece, tensor)
