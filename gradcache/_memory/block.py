@@ -9,24 +9,34 @@ from torch import Tensor
 from gradcache._memory import download
 from gradcache._memory.file import Piece, Record
 from gradcache._memory.stash import Stash, Stored
+from gradcache._torch.tensors import is_sole_owner
 
 
 class Block:
-    """Room for `count` tensors that are like the given one, on the device or as near as fits.
+    """Room for `count` tensors of one shape, on the device or as near as fits.
 
     It is indexed like a tensor: a number stands for one of them, and a slice for a stack of them.
-    `order` lists their dimensions from the outermost in memory to the innermost.
+    `order` lists their dimensions from the outermost in memory to the innermost. The block begins
+    with one `piece`, whose values are `first`.
     """
 
-    def __init__(self, stash: Stash, count: int, like: Tensor, order: Sequence[int]) -> None:
-        self._stash, self._device = stash, like.device
+    def __init__(
+        self, stash: Stash, count: int, order: Sequence[int], piece: Piece, first: Tensor
+    ) -> None:
+        self._stash, self._device = stash, first.device
+        self._arriving: list[Stored] = []
+        like = first[0] if isinstance(piece, slice) else first
         strides, size = [0] * like.dim(), 1
         for dim in reversed(order):
             strides[dim], size = size, size * max(like.shape[dim], 1)
         shape = count, *like.shape
         form = torch.empty_strided(shape, (size, *strides), dtype=like.dtype, device="meta")
-        self._home = stash.reserve(form, like.device)
-        self._arriving: list[Stored] = []
+        is_whole = first.shape == shape and first.stride() == form.stride()
+        if is_whole and first.untyped_storage().nbytes() == form.nbytes:  # It needs no copy.
+            self._home = stash.put(first, may_stay=True)
+        else:
+            self._home = stash.reserve(form, first.device)
+            self.write(piece, first)
 
     def write(self, piece: Piece, tensor: Tensor) -> None:
         place = self._home.place
@@ -40,6 +50,8 @@ class Block:
     def add(self, piece: Piece, tensor: Tensor) -> None:
         place = self._home.place
         if isinstance(place, Tensor) and place.device == self._device:
+            if not is_sole_owner(place):  # It was taken without a copy, and has another use.
+                place.data = place.clone()
             place[piece].add_(tensor)
         else:
             self.write(piece, self.read(piece).add_(tensor))

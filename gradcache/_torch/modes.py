@@ -1,8 +1,9 @@
 """The modes that see torch's operations, and the stacks on which each thread keeps them."""
 
+import ctypes
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -25,6 +26,13 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     def __exit__(self, *exception: Any) -> None:
         _python_dispatch._pop_mode()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """In here it sees nothing, if it is the innermost mode."""
+        is_on = _python_dispatch._get_current_dispatch_mode() is self
+        with _python_dispatch._pop_mode_temporarily() if is_on else nullcontext():
+            yield
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -54,6 +62,8 @@ class ThreadSettings:
 
     def __init__(self, device_type: str) -> None:
         self._grad = torch.is_grad_enabled()
+        self.is_profiled: bool = torch.autograd._profiler_enabled()
+        self.has_thread_pool = torch.get_num_threads() > 1
         kinds = filter(torch.amp.is_autocast_available, {"cpu", device_type})
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -67,6 +77,7 @@ class ThreadSettings:
     def applied(self) -> Iterator[None]:
         """For a new thread, which ends afterwards. Its backward passes run in it too."""
         torch.set_grad_enabled(self._grad)
+        _do_without_a_thread_pool()
         torch.set_autocast_cache_enabled(False)  # It would hold a copy of the weights.
         for kind, (dtype, is_enabled) in self._autocast.items():
             torch.set_autocast_dtype(kind, dtype)
@@ -86,3 +97,15 @@ class ThreadSettings:
         """Whether an operation of the present thread would be the same in the original one."""
         is_same_stream = self._stream is None or torch.cuda.current_stream() == self._stream
         return is_same_stream and not torch.is_inference_mode_enabled()
+
+
+def _do_without_a_thread_pool() -> None:
+    """For this thread alone. OpenMP slows down all its pools once they outnumber the cores."""
+    torch.get_num_threads()  # torch sets the number when a thread first asks for it.
+    with suppress(AttributeError, OSError):
+        _torch_library().omp_set_num_threads(1)
+
+
+@functools.cache
+def _torch_library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)

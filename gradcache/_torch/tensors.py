@@ -54,14 +54,12 @@ def is_freed(tensor: Tensor) -> bool:
 
 
 def is_sole_owner(tensor: Tensor) -> bool:
-    """Whether nothing but this tensor, and the handle made here, refers to its storage."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) == 2
+    return users_of(tensor.untyped_storage()) == 1
 
 
-def users_of(key: int) -> int:
-    """How many tensors use the storage with this `storage_key`, which the caller holds."""
-    return torch._C._storage_Use_Count(key) - 1
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors use this storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # Python's handle counts too.
 
 
 def alive(reference: weakref.ref[Tensor]) -> Tensor | None:

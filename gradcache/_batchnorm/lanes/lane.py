@@ -1,5 +1,7 @@
 """One micro-batch in its thread, and the crew of all of them."""
 
+import functools
+import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,13 +14,13 @@ from gradcache._batchnorm.lanes.paging import Pager
 from gradcache._batchnorm.lanes.threads import Coroutine
 from gradcache._batchnorm.site import Site
 from gradcache._inputs.reader import MicroBatch
-from gradcache._memory.stash import Stash
+from gradcache._memory.stash import Stash, Stored
 from gradcache._ranks.communicator import Retry
 from gradcache._torch.modes import DispatchMode, ThreadSettings, is_mutable, run_below_autograd
-from gradcache._torch.tensors import outside_modes
+from gradcache._torch.tensors import outside_modes, storage_key
 
 T = TypeVar("T")
-_LARGE = 2**15  # Elements. From here on, a CPU's kernels share their work among threads.
+_LARGE = 2**16  # Elements. On a CPU, less is done sooner than it is handed over.
 _PATIENCE = 1.0  # Seconds. A lane that takes longer to stop may be waiting for one after it.
 
 
@@ -30,7 +32,8 @@ class Lane(DispatchMode):
     """Runs `work(lane)` in turns, and sees every tensor that it makes.
 
     Costly operations run on the caller's thread. Libraries keep a pool of threads, a workspace and
-    their tuned kernels for each thread that calls them, and would set those up for every lane.
+    their tuned kernels for each thread that calls them, and the host's allocator keeps a heap for
+    each. All that would be set up again for every lane.
     """
 
     def __init__(
@@ -42,8 +45,9 @@ class Lane(DispatchMode):
         away: dict[int, Callable[[], Any]],
     ) -> None:
         super().__init__()
-        self.batch, self.pager = batch, Pager(stash, away)
+        self.batch, self.pager = batch, Pager(stash, away, settings.is_profiled)
         self.waits_at: Site | None = None
+        self.written: set[int] = set()  # The keys of the storages that it may have written to.
         self._settings, self._away = settings, away
         self.coroutine = Coroutine(partial(self._run, work))
 
@@ -70,32 +74,59 @@ class Lane(DispatchMode):
         self.coroutine.pause()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         with outside_modes():
-            is_costly, writes = False, is_mutable(op)
-            for tensor in _tensors((*args, *kwargs.values()) if kwargs else args):
-                if id(tensor) in self._away:
-                    self.coroutine.ask(self._away[id(tensor)])
-                if writes:
-                    self.pager.note_write(tensor)
-                is_costly = is_costly or not tensor.is_cpu or tensor.numel() >= _LARGE
-            if is_costly and not op.is_view and self._settings.can_hand_over():
+            tensors = _tensors((*args, *kwargs.values()))
+            self.fetch(tensors)
+            for tensor in tensors if is_mutable(op) else ():
+                self.pager.note_write(tensor)
+                self.written.add(storage_key(tensor))
+            if not op.is_view and self._belongs_to_the_caller(op, tensors):
                 grad = torch.is_grad_enabled()
-                result = self.hand_over(partial(run_below_autograd, op, args, kwargs or {}, grad))
+                result = self.hand_over(partial(run_below_autograd, op, args, kwargs, grad))
             else:
-                result = op(*args, **(kwargs or {}))
+                result = op(*args, **kwargs)
             for tensor in _tensors(result if isinstance(result, (tuple, list)) else (result,)):
                 self.pager.note(tensor)
         return result
 
+    def _belongs_to_the_caller(self, op: Any, tensors: list[Tensor]) -> bool:
+        if not tensors or not self._settings.can_hand_over():
+            return False
+        if self._settings.is_profiled:  # The profiler sees only the thread that started it.
+            return True
+        if _calls_a_library(op) and (self._settings.has_thread_pool or not tensors[0].is_cpu):
+            return True
+        return tensors[0].is_cpu and any(tensor.numel() >= _LARGE for tensor in tensors)
+
     def hand_over(self, request: Callable[[], T]) -> T:
         """Have the caller's thread do this, once it has freed what the lane no longer uses."""
         return self.coroutine.ask(lambda: (self.pager.release_unused(), request())[1])
+
+    def load(self, stored: Stored, device: torch.device, elements: int) -> Tensor:
+        """Fetch a tensor from the stash. While it is unchanged, paging it out costs nothing."""
+        tensor = self.aside(lambda: stored.load().to(device), elements)
+        self.pager.note(tensor, stored)
+        return tensor
+
+    def aside(self, work: Callable[[], T], elements: int) -> T:
+        """Do work of our own, whose tensors are not the lane's."""
+        if self._settings.is_profiled or elements >= _LARGE:
+            return self.hand_over(work)
+        with self.suspended():
+            return work()
 
     def fetch(self, values: Iterable[Any]) -> None:
         """Bring back any of these tensors that another lane made, and has paged out."""
         for tensor in _tensors(values) if self._away else ():
             if id(tensor) in self._away:
                 self.coroutine.ask(self._away[id(tensor)])
+
+
+@functools.cache
+def _calls_a_library(op: Any) -> bool:
+    """A wrong answer costs only time or a workspace."""
+    return re.search("conv|mm|mv|dot|linear|attention|cudnn|linalg|fft", op.name()) is not None
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

@@ -7,9 +7,11 @@ for a single number that is spread over its shape.
 import weakref
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcache._memory.stash import Stash, Stored
 from gradcache._torch.tensors import alive, is_dense, storage_key, users_of
@@ -23,18 +25,23 @@ _Layout = tuple[torch.Size, tuple[int, ...], int]
 class _Page:
     """One storage, and the tensors that are known to use it."""
 
-    # Holding it means that the caller's thread, which made it, is also the one to free it.
-    storage: torch.UntypedStorage | None
+    source: StorageWeakRef  # This keeps the storage's key from being used again.
+    storage: Any  # If the caller's thread is to free it.
     tensors: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
     copy: Stored | None = None  # In the stash, while that has the same values.
     layouts: list[tuple[weakref.ref[Tensor], _Layout]] = field(default_factory=list)  # While away.
 
 
 class Pager:
-    """One lane's tensors. `away` is shared by all lanes, and finds a page by a tensor's id."""
+    """One lane's tensors. `away` is shared by all lanes, and finds a page by a tensor's id.
 
-    def __init__(self, stash: Stash, away: dict[int, Callable[[], object]]) -> None:
-        self._stash, self._away = stash, away
+    With `frees_later`, memory is freed only by `release_unused`, in the thread that calls that.
+    """
+
+    def __init__(
+        self, stash: Stash, away: dict[int, Callable[[], object]], frees_later: bool
+    ) -> None:
+        self._stash, self._away, self._frees_later = stash, away, frees_later
         self._pages: dict[int, _Page] = {}
         self._absent: list[_Page] = []
         self._charges: list[Stored] = []  # For tensors that the stash leaves where they are.
@@ -44,10 +51,11 @@ class Pager:
         if not is_dense(tensor):
             return
         storage = tensor.untyped_storage()
+        if storage.nbytes() < SMALL and not self._frees_later:
+            return
         if (page := self._pages.get(key := storage_key(tensor))) is None:
-            if storage.nbytes() < SMALL:
-                return
-            page = self._pages[key] = _Page(storage, copy=copy)
+            held = storage if self._frees_later else None
+            page = self._pages[key] = _Page(StorageWeakRef(storage), held, copy=copy)
         page.tensors[id(tensor)] = weakref.ref(tensor)
 
     def note_write(self, tensor: Tensor) -> None:
@@ -55,7 +63,12 @@ class Pager:
             page.copy = None
 
     def release_unused(self) -> None:
-        for key in [key for key in self._pages if not users_of(key)]:
+        pages = self._pages.items()
+        if self._frees_later:
+            unused = [key for key, page in pages if not users_of(page.storage)]
+        else:
+            unused = [key for key, page in pages if page.source.expired()]
+        for key in unused:
             del self._pages[key]
 
     def page_out(self, shared: Container[int]) -> int:
@@ -67,7 +80,7 @@ class Pager:
             tensors = [x for x in tensors if storage_key(x) == key]
             if any(id(tensor) in shared for tensor in tensors):
                 del self._pages[key]
-            elif len(tensors) == users_of(key) and _are_alike(tensors):  # No user is unknown.
+            elif tensors and _can_move(tensors):
                 size += tensors[0].untyped_storage().nbytes()
                 self._send_away(key, page, tensors)
         return size
@@ -115,13 +128,21 @@ class Pager:
             return None
         if page.copy is not None and page.copy.holds(whole):
             page.copy = None
-        page.storage = whole.untyped_storage()
+        page.source = StorageWeakRef(whole.untyped_storage())
+        page.storage = whole.untyped_storage() if self._frees_later else None
         return storage_key(whole)
 
 
-def _are_alike(tensors: list[Tensor]) -> bool:
-    """Whether one flat tensor can stand behind them all."""
-    return all(
-        x.dtype == tensors[0].dtype and not (x.is_complex() or x.is_quantized or x.is_inference())
-        for x in tensors
+def _can_move(tensors: list[Tensor]) -> bool:
+    """Whether these are all users of a storage that is worth moving, and read it alike."""
+    storage = tensors[0].untyped_storage()
+    is_any_unknown = users_of(storage) != len(tensors)
+    return (
+        storage.nbytes() >= SMALL
+        and not is_any_unknown
+        and all(
+            x.dtype == tensors[0].dtype
+            and not (x.is_complex() or x.is_quantized or x.is_inference())
+            for x in tensors
+        )
     )

@@ -56,6 +56,7 @@ class _Span:
     source: StorageWeakRef  # This keeps the storage's key from being used again.
     stored: Stored | None
     device: torch.device
+    length: int
     call: int  # The number of the model's call that saved it.
     at_hand: Tensor | None = None
     version: int = 0  # Of the stash's tensor, where that is the original.
@@ -122,7 +123,7 @@ class Stashed:
             if span is None:
                 source = StorageWeakRef(tensor.untyped_storage())
                 stored = self._stash.put(flat, may_stay=True)
-                span = self._spans[key] = _Span(source, stored, flat.device, self._call)
+                span = self._spans[key] = _Span(source, stored, flat.device, length, self._call)
             else:  # All micro-batches share it, as they do autocast's copy of a weight.
                 span.stored, span.at_hand = None, flat
             span.version = version(flat)
@@ -152,9 +153,7 @@ class Stashed:
             return _unchanged(flat, span.version if is_original else None)
         if self._lane is None:
             return stored.load().to(span.device)
-        flat = self._lane.hand_over(lambda: stored.load().to(span.device))
-        self._lane.pager.note(flat, stored)
-        return flat
+        return self._lane.load(stored, span.device, span.length)
 
 
 def _unchanged(tensor: Tensor, expected: int | None) -> Tensor:

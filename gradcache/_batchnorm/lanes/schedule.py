@@ -74,12 +74,13 @@ class Lanes:
     def encode(self, start: Snapshot) -> None:
         self._start = start
         self._tower.begin(start)
-        self._weights.watch_values(self._tower.encoder.inventory.weights)
         self._found.find()
-        refuse_moving_weights(self._weights.find_moved(), "exact BatchNorm")
-        if self._sites:
-            self._claim_room()
-            self._run_in_order()
+        if not self._sites:
+            return
+        if self._found.writes_weights:
+            self._weights.watch_values(self._tower.encoder.inventory.weights)
+        self._claim_room()
+        self._run_in_order()
 
     def _claim_room(self) -> None:
         found, count = self._found, len(self._tower.batches)
@@ -104,6 +105,7 @@ class Lanes:
             pooling.run_in_order(tower, batches, self._keep_graph, self._normalize)
         except Unsteady:
             raise CannotTakeTurns(_OUT_OF_SIGHT) from None
+        refuse_moving_weights(self._weights.find_moved(), "exact BatchNorm")
         if pooling.has_drifted(self._check.precision):
             raise CannotTakeTurns(_OUT_OF_SIGHT)
         if changed and (found.has_checkpoint or self._survey.has_reentrant_checkpoint):

@@ -45,6 +45,7 @@ class Statistics:
         self.graph_bytes = 0  # What the graphs of all micro-batches would hold.
         self.cut_bytes = 0  # The most that the lanes have held while they waited.
         self.changed_buffers: list[Tensor] = []
+        self.writes_weights = False  # Whether it may.
         self.has_checkpoint = self.has_tensor_hook = False  # The first is only the newer kind.
         self.used: set[Tensor] = set()  # The buffers whose values something but BatchNorm used.
         self._buffers = set(buffers_of(tower.modules))
@@ -96,7 +97,8 @@ class Statistics:
         ):
             for site in tower.track(self._rounds(lanes, scratch), "statistics", (), "layer"):
                 site.update_running_statistics(self._calls.pop(site))
-        self.graph_bytes = self._dropped.size
+        self.graph_bytes, weights = self._dropped.size, storages_of(self._weights)
+        self.writes_weights |= any(not weights.isdisjoint(lane.written) for lane in lanes)
 
     def _rounds(self, lanes: list[Lane], scratch: Scratch) -> Iterator[Site]:
         """In each round, the lanes whose call has been pooled go on to their next."""
@@ -150,7 +152,8 @@ class Statistics:
         path: list[Site] = []
 
         def normalize(site: Site, call: Call) -> Tensor:
-            if lane.hand_over(partial(self._pooling.must_wait, lane.batch, site, call, path)):
+            must_wait = partial(self._pooling.must_wait, lane.batch, site, call, path)
+            if lane.aside(must_wait, call.input.numel()):
                 self._calls.setdefault(site, call._replace(input=Tensor(), weight=None, bias=None))
                 self._dropped.end_turn()
                 lane.wait_at(site)
@@ -173,6 +176,7 @@ class Statistics:
     def _watch(self, lane: Lane, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._note_checkpoint()
         self.has_tensor_hook |= func is Tensor.register_hook
+        self.writes_weights |= getattr(func, "__name__", "") == "__set__"  # As of `.data`.
         lane.fetch(args)
         result = func(*args, **kwargs)
         for argument in (*args, *kwargs.values()):

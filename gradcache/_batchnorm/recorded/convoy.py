@@ -219,10 +219,10 @@ class Convoy:
             yield self.batches[number], Flat(items, tape.structure)
 
     def _store(self, blocks: dict[Symbol, Block], value: Symbol, piece: Piece, x: Tensor) -> None:
-        if value not in blocks:
-            like = x[0] if isinstance(piece, slice) else x
-            blocks[value] = Block(self._stash, len(self.batches), like, value.order)
-        blocks[value].write(piece, x)
+        if value in blocks:
+            blocks[value].write(piece, x)
+        else:
+            blocks[value] = Block(self._stash, len(self.batches), value.order, piece, x)
 
     def _drop(self, visit: Visit) -> None:
         for value in visit.drops:
