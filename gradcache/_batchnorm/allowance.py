@@ -84,8 +84,9 @@ class Allowance:
             )
         self._announce(need - on_device, is_least)
         self.stash.expect(0 if is_least else need - on_device)
-        self.stash.allow_on_device(on_device - self._taken)
-        self._taken = on_device
+        taken = self.tiers(graph)[0].room if is_least else on_device
+        self.stash.allow_on_device(taken - self._taken)
+        self._taken = taken
         return self._memory - on_device
 
     def _announce(self, size: int, is_least: bool) -> None:

@@ -143,5 +143,7 @@ class Pooling:
             drift = (mean - own.mean).norm() + (variance.sqrt() - own.variance.sqrt()).norm()
             is_lost = drift.isnan() & (mean.isfinite().all() | size.isfinite())
             is_far = drift > size * precision.tolerance(mean.dtype, mean.device)
-            faults.append(is_far | is_lost | (count != own.size))
+            faults.append(is_far | is_lost)
+            if count != own.size:
+                return True
         return any(fetch(faults))

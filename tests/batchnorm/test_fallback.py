@@ -1,8 +1,9 @@
-"""What must never be baked into a trace, and what is refused."""
+"""What must never be baked into a recording, and what is refused."""
 
 import copy
 import itertools
 import random
+import threading
 import warnings
 
 import pytest
@@ -24,7 +25,7 @@ from tests.support.reference import (
     data,
     mlp,
 )
-from tests.support.routes import traced
+from tests.support.routes import allowing, taking, traced, unrecorded
 
 
 class Reverse(torch.autograd.Function):
@@ -120,13 +121,19 @@ UNTRACEABLE = [
 
 
 @pytest.mark.parametrize(("reason", "make"), UNTRACEABLE)
-def test_an_untraceable_model_is_exact_with_one_warning(reason, make):
+def test_a_model_that_cannot_be_recorded_takes_turns(reason, make):
     model = mlp(norm(), make(), norm())
     twin = copy.deepcopy(model)
-    with pytest.warns(UserWarning, match=f"{reason}.* times as long") as caught:
+    with unrecorded(reason):
         for _ in range(2):
             assert_full_batch(model, data(16, 4), twin=twin, tolerance=1e-9)
-    assert len(caught) == 1 and caught[0].filename.endswith("reference.py")
+
+
+@pytest.mark.parametrize("way", ["lanes in files", "sweeps"])
+@pytest.mark.parametrize("make", [make for _, make in UNTRACEABLE])
+def test_it_is_exact_on_the_other_ways_too(make, way):
+    with taking(way) as options:
+        assert_full_batch(mlp(norm(), make(), norm()), data(8, 4), tolerance=1e-9, **options)
 
 
 @pytest.mark.parametrize("draw", [random.random, lambda: torch.rand(()).item()])
@@ -137,11 +144,11 @@ def test_each_micro_batch_makes_its_own_draw(draw):
         hidden = twin[:2](x)
         return coupled(twin[3:](torch.cat([piece * draw() for piece in hidden.split(2)])))
 
-    with pytest.warns(UserWarning, match="cannot trace"):
+    with allowing("lanes"):
         assert_matches(model, split(x, 2), coupled, plain)
 
 
-@pytest.mark.filterwarnings("ignore:Exact BatchNorm")
+@allowing("lanes")
 def test_a_buffer_that_follows_the_data_advances_once_for_each_micro_batch():
     def centred(m, x):
         m.mean.lerp_(x.detach().mean(0), 0.3)
@@ -234,14 +241,17 @@ def test_a_call_that_no_search_finds_is_refused():
         step(model, split(data(8, 4), 2), coupled)
 
 
-@pytest.mark.filterwarnings("ignore:Exact BatchNorm")
-def test_a_fault_at_every_call_of_the_sweeps_is_undone():
-    assert_every_fault_is_undone(KeyboardInterrupt, True, norm())
+@pytest.mark.parametrize("way", ["lanes in files", "sweeps"])
+def test_a_fault_at_every_call_is_undone(way):
+    threads = threading.active_count()
+    with taking(way) as options:
+        assert_every_fault_is_undone(KeyboardInterrupt, True, norm(), **options)
+    assert threading.active_count() == threads
 
 
 def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monkeypatch, tmp_path):
     from gradcache import _backward
-    from gradcache._memory.stash import Stash
+    from gradcache._memory.file import File
 
     model, batches = mlp(block(), nn.Dropout(0.2), block()), split(data(6, 4), 2)
     coupled(model(data(4, 4))).backward()
@@ -259,7 +269,7 @@ def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monk
 
         return call
 
-    monkeypatch.setattr(Stash, "put", faulty(Stash.put))
+    monkeypatch.setattr(File, "write_from", faulty(File.write_from))
     monkeypatch.setattr(_backward, "run_backward", faulty(_backward.run_backward))
     for at in itertools.count(1):
         countdown[0] = at
@@ -270,7 +280,7 @@ def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monk
             assert torch.equal(torch.get_rng_state(), state)
         else:
             break
-    assert at > 20
+    assert at > 15
     torch.set_rng_state(state)
     countdown[0] = 0
     assert step(before, batches, coupled) == loss
@@ -295,7 +305,7 @@ def test_data_that_bypasses_the_recording_is_not_baked_in(unseen):
         return model(batch[0]) * unseen(batch[1])
 
     whole = data(8, 4), torch.tensor([3, 3, 1, 2, 2, 1, 3, 3])  # The first is like the last.
-    with pytest.warns(UserWarning, match="cannot be recorded"):
+    with unrecorded("cannot be recorded"):
         assert_matches(
             mlp(block()),
             split(whole, 2),
@@ -325,7 +335,7 @@ def test_a_derivative_through_batch_norm_inside_the_forward_is_refused(function)
 
 
 def test_a_derivative_beside_batch_norm_is_exact():
-    with pytest.warns(UserWarning, match="uses autograd"):
+    with unrecorded("uses autograd"):
         assert_full_batch(mlp(Apply(steepest, a=nn.Linear(6, 6), b=block())), data(8, 4))
 
 

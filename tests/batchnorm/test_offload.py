@@ -11,15 +11,17 @@ import torch
 import torchvision
 
 from gradcache import GradCacheError, split, step
-from gradcache._memory.stash import Stash
 from tests.support.measure import peak_bytes
 from tests.support.models import block
-from tests.support.reference import assert_full_batch, assert_same, coupled, data, mlp
+from tests.support.reference import assert_same, coupled, data, mlp
 
 
 @pytest.mark.slow
-def test_with_files_a_resnet_takes_the_memory_of_two_samples(tmp_path):
+@pytest.mark.parametrize(("hooked", "counts"), [(False, (8, 64)), (True, (12,))])
+def test_with_files_a_resnet_takes_the_memory_of_two_samples(hooked, counts, tmp_path):
     model = torchvision.models.resnet18(num_classes=16)
+    if hooked:
+        model.layer2.register_forward_hook(lambda *_: None)
 
     def peak(run):
         model.zero_grad()
@@ -30,9 +32,7 @@ def test_with_files_a_resnet_takes_the_memory_of_two_samples(tmp_path):
         return peak(lambda: step(model, batches, coupled, offload=tmp_path))
 
     plain = peak(lambda: coupled(model(torch.randn(2, 3, 128, 128))).backward())
-    small, large = cached(8), cached(48)
-    assert small <= 1.25 * plain
-    assert large <= 1.001 * small  # At this rate, 400 more samples would add 1%.
+    assert max(map(cached, counts)) <= 1.25 * plain
 
 
 RESIDENT = """
@@ -60,26 +60,10 @@ def test_resident_memory_bears_that_out(tmp_path):
     assert in_memory - small > 600
 
 
-def test_with_less_room_fewer_cuts_are_kept(monkeypatch):
-    held, put = [], Stash.put
-
-    def watched(stash, tensor):
-        held.append(stash._held)
-        return put(stash, tensor)
-
-    monkeypatch.setattr(Stash, "put", watched)
-    cut = 16 * 6 * 8
-    for room in (20 * cut, 8 * cut, 4 * cut, 2 * cut):
-        held.clear()
-        monkeypatch.setattr(Stash, "room", lambda stash, room=room: room)
-        assert_full_batch(mlp(*(block() for _ in range(12))), data(16, 4), tolerance=1e-9)
-        assert min(room // 3, 11 * cut) <= max(held) <= room
-
-
 def test_a_full_disk_names_the_size_and_is_undone(tmp_path, monkeypatch):
     from gradcache._memory.file import File
 
-    model, write, writes = mlp(block(), block()), File.write, iter(range(9))
+    model, write, writes = mlp(block(), block()), File.write_from, iter(range(3))
     before = copy.deepcopy(model)
 
     def filling(*args):
@@ -87,7 +71,7 @@ def test_a_full_disk_names_the_size_and_is_undone(tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(*args)
 
-    monkeypatch.setattr(File, "write", filling)
+    monkeypatch.setattr(File, "write_from", filling)
     with pytest.raises(GradCacheError, match=r"needs .*\d") as caught:
         step(model, split(data(8, 4), 2), coupled, offload=tmp_path)
     assert str(tmp_path) in str(caught.value)

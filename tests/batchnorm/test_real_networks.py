@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 import torchvision
+from monai.networks.nets import DenseNet
 from open_clip.modified_resnet import ModifiedResNet
 from torch import nn
 from transformers import ResNetConfig, ResNetModel
@@ -13,7 +14,7 @@ from transformers import ResNetConfig, ResNetModel
 from gradcache import split, step
 from gradcache.losses import NTXentLoss
 from tests.support.reference import assert_same, coupled, data
-from tests.support.routes import traced
+from tests.support.routes import taking, traced
 
 models = torchvision.models
 NETWORKS = {
@@ -29,6 +30,7 @@ NETWORKS = {
     "hugging face": lambda: ResNetModel(
         ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 2])
     ),
+    "3-D densenet": lambda: DenseNet(3, 3, 8, 8, growth_rate=4, block_config=(2, 2)),
     "open_clip": lambda: ModifiedResNet((1, 1, 1, 1), 8, heads=2, image_size=64, width=8),
 }
 
@@ -45,12 +47,17 @@ def loss_fn(z):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_gradients_and_buffers_equal_the_full_batch(name):
-    model, images = NETWORKS[name]().double(), data(7, 3, 64, 64)
-    twin = copy.deepcopy(model)
-    with traced():
-        step(model, split(images, 2), loss_fn, forward=forward)
+    untouched = NETWORKS[name]().double()
+    images = data(7, 3, 16, 20, 18) if name.startswith("3-D") else data(7, 3, 64, 64)
+    twin = copy.deepcopy(untouched)
     loss_fn(forward(twin, images)).backward()
-    assert_same(model, twin, 1e-9)
+    ways = ["segments", "lanes in files"]
+    ways += ["fewer cuts", "sweeps"] if "densenet" in name or name == "hugging face" else []
+    for way in ways:
+        model = copy.deepcopy(untouched)
+        with taking(way) as options:
+            step(model, split(images, 2), loss_fn, forward=forward, check=way == ways[0], **options)
+        assert_same(model, twin, 1e-9)
 
 
 def test_twenty_steps_of_simclr_end_at_the_same_weights():

@@ -59,19 +59,28 @@ def test_prototypes_that_each_forward_normalises(memory, trainable):
         assert_full_batch(model, data(8, 4), memory=memory)
 
 
-@pytest.mark.parametrize("zeroes", [False, True])
-@pytest.mark.parametrize("after", [nn.Identity(), nn.BatchNorm1d(3).double()])
-def test_a_backward_pass_inside_the_forward_is_refused(zeroes, after):
+def with_an_inner_backward(zeroes, after):
     def adversarial(m, x):
         m.net(probe := x.detach().requires_grad_()).sum().backward()
         if zeroes:
             m.zero_grad()
         return m.after(m.net(x + probe.grad.sign()))
 
-    model = Apply(adversarial, net=mlp(), after=after)
+    return Apply(adversarial, net=mlp(), after=after.double())
+
+
+@pytest.mark.parametrize(
+    ("zeroes", "after"), [(False, nn.Identity()), (True, nn.Identity()), (False, nn.BatchNorm1d(3))]
+)
+def test_a_backward_pass_inside_the_forward_is_refused(zeroes, after):
+    model = with_an_inner_backward(zeroes, after)
     with pytest.raises(GradCacheError, match=r"torch\.autograd\.grad"):
         step(model, split(data(8, 4), 2), coupled)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_one_that_leaves_nothing_is_exact_where_all_forwards_come_first():
+    assert_full_batch(with_an_inner_backward(True, nn.BatchNorm1d(3)), data(8, 4))
 
 
 def test_a_fused_optimizer_before_a_cached_losss_backward_is_noticed():

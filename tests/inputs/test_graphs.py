@@ -35,7 +35,6 @@ def test_two_views_beside_targets(kind):
     assert_splits(mlp(), batch[:2], lambda m, b: embed(m, b[0]) * embed(m, b[1]))
 
 
-@pytest.mark.filterwarnings("ignore:Exact BatchNorm cannot trace")
 def test_with_batch_norm():
     batch, model = Batch.from_data_list(graphs()), mlp(nn.BatchNorm1d(6))
     assert_matches(

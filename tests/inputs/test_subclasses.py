@@ -92,7 +92,6 @@ def test_an_input_that_requires_a_gradient(wrap, norm):
 
 
 @each_kind
-@pytest.mark.filterwarnings("ignore:Exact BatchNorm cannot trace")
 @pytest.mark.parametrize("norm", [False, True])
 def test_labels_that_pass_through(wrap, norm):
     x, y = data(5, 1, 3, 3), wrap(data(5, 1, 1, 3))
@@ -107,7 +106,7 @@ def scaled(model, x):
 
 def test_a_forward_that_reads_metadata_gets_its_own_rows_and_is_not_recorded(tmp_path):
     x = volumes(data(6, 1, 3, 3))
-    with pytest.warns(UserWarning, match="needs its input to be a MetaTensor"):
+    with routes.unrecorded("needs its input to be a MetaTensor"):
         check(net(), x, iter(split(x, 2)), forward=scaled, offload=tmp_path)
     joined = rows.join(rows.cut(x, 6, [1, 2], [4, 0, 2]))
     assert joined.affine[:, 0, 0].tolist() == [5, 1, 3]
@@ -118,9 +117,9 @@ def test_a_forward_that_only_drops_the_metadata_is_recorded():
         check(net(), volumes(data(5, 1, 3, 3)), forward=lambda model, x: model(x.as_tensor()))
 
 
-def test_a_subclass_with_methods_takes_the_slow_route():
+def test_a_subclass_with_methods_is_not_recorded():
     x = data(5, 1, 3, 3).as_subclass(WithMethod)
-    with pytest.warns(UserWarning, match="its input holds a WithMethod"):
+    with routes.unrecorded("its input holds a WithMethod"):
         check(net(), x, forward=lambda model, x: model(x.doubled()).doubled())
 
 

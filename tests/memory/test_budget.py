@@ -96,15 +96,14 @@ class Products(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_batch_norms_segments_are_kept_too():
+@unaudited()
+def test_batch_norm_spends_it_on_wider_pieces():
     def products(count, memory):
         with Products() as counter:
             step(mlp(block(), block()), split(data(2 * count, 4), 2), coupled, memory=memory)
         return counter.count
 
-    # Four more micro-batches go through four linear layers. The difference leaves out the tracing.
-    assert products(8, "1MiB") - products(4, "1MiB") == 4 * 4
-    assert products(8, None) - products(4, None) >= 2 * 4 * 4
+    assert products(16, "1MiB") == products(4, "1MiB") < products(16, None) / 2
 
 
 @pytest.mark.parametrize("memory", [-1, 0.5, True, "lots", "6 parsecs", [1]])

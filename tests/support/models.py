@@ -22,6 +22,15 @@ def block():
     return nn.Sequential(nn.Linear(6, 6), norm(), nn.ReLU(inplace=True))
 
 
+def bottlenecks(count=4):
+    """A narrow ResNet-50 for images of 32 px. Its blocks work on 16 x 16 positions."""
+    from torchvision.models.resnet import Bottleneck
+
+    stem = nn.Conv2d(3, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU(inplace=True)
+    blocks = (Bottleneck(32, 8) for _ in range(count))
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
 class Shifted(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.sin()) + 1

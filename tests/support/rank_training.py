@@ -15,7 +15,7 @@ from gradcache.losses import CLIPLoss
 from tests.support.dense_losses import cosines, symmetric_entropy
 from tests.support.reference import assert_close, data, mlp, seed
 
-warnings.filterwarnings("error", "Exact BatchNorm cannot trace")
+warnings.filterwarnings("error", "Exact BatchNorm must take its slowest")
 
 
 def shares(rank, world, uneven):

@@ -32,6 +32,20 @@ def traced():
 
 
 @contextmanager
+def unrecorded(reason):
+    """The micro-batches must take turns, and for this reason."""
+    encode, reasons = _batchnorm.ExactBatchNorm._encode, []
+
+    def watched(self, name, sites, start, reason):
+        reasons.append(reason or "")
+        return encode(self, name, sites, start, reason)
+
+    with mock.patch.object(_batchnorm.ExactBatchNorm, "_encode", watched), allowing("lanes"):
+        yield
+    assert reason in reasons[-1], reasons
+
+
+@contextmanager
 def as_if_large():
     """Small models get what only large ones would: paging, handing over and skipped products."""
     limits = (paging, "SMALL"), (saved, "SMALL"), (lane, "_LARGE"), (plan, "_WORTH_SKIPPING")

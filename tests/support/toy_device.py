@@ -26,6 +26,7 @@ class Meter:
         self.peak = self.live
         self.emptied = 0  # Calls of `empty_cache`.
         self.reads = 0  # Each would make the host wait for a real device.
+        self.moved = 0  # Bytes over the bus, in either direction.
         self.limit = None  # The most live bytes, beyond which memory runs out.
         self.stream = None  # While set, it is handed the copies from the host.
 
@@ -134,6 +135,7 @@ def _run(op, *args, **kwargs):
 
 
 def _copy(source, target, non_blocking=False):
+    meter.moved += target.nbytes if source.is_cpu or target.is_cpu else 0
     if target.is_cpu:
         meter.reads += 1
         return target.copy_(on_host(source))
@@ -142,6 +144,10 @@ def _copy(source, target, non_blocking=False):
     else:
         on_host(target).copy_(source if source.is_cpu else on_host(source))
     return target
+
+
+def _convolution_backward(grad, x, weight, *settings):
+    return _run(aten.convolution_backward.default, grad, x, weight, [grad.shape[1]], *settings)
 
 
 def _clone_storage(storage, clone=torch.UntypedStorage.clone):
@@ -163,6 +169,8 @@ def _register(library):
             else:
                 library.impl(op, functools.partial(_run, op))
     library.impl("_copy_from", _copy)
+    library.impl("convolution_overrideable", functools.partial(_run, aten.convolution.default))
+    library.impl("convolution_backward_overrideable", _convolution_backward)
     return library
 
 

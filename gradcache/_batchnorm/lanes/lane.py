@@ -87,7 +87,7 @@ class Lane(DispatchMode):
             else:
                 result = op(*args, **kwargs)
             for tensor in _tensors(result if isinstance(result, (tuple, list)) else (result,)):
-                self.pager.note(tensor)
+                self.pager.note(tensor, is_new=not (op.is_view or is_mutable(op)))
         return result
 
     def _belongs_to_the_caller(self, op: Any, tensors: list[Tensor]) -> bool:
@@ -106,7 +106,7 @@ class Lane(DispatchMode):
     def load(self, stored: Stored, device: torch.device, elements: int) -> Tensor:
         """Fetch a tensor from the stash. While it is unchanged, paging it out costs nothing."""
         tensor = self.aside(lambda: stored.load().to(device), elements)
-        self.pager.note(tensor, stored)
+        self.pager.note(tensor, is_new=True, copy=stored)
         return tensor
 
     def aside(self, work: Callable[[], T], elements: int) -> T:

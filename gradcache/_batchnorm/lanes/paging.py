@@ -46,14 +46,16 @@ class Pager:
         self._absent: list[_Page] = []
         self._charges: list[Stored] = []  # For tensors that the stash leaves where they are.
 
-    def note(self, tensor: Tensor, copy: Stored | None = None) -> None:
-        """The lane has made this tensor, perhaps by loading `copy`."""
+    def note(self, tensor: Tensor, is_new: bool, copy: Stored | None = None) -> None:
+        """The lane has made a view, or a tensor that `is_new`, perhaps by loading `copy`."""
         if not is_dense(tensor):
             return
         storage = tensor.untyped_storage()
         if storage.nbytes() < SMALL and not self._frees_later:
             return
         if (page := self._pages.get(key := storage_key(tensor))) is None:
+            if not is_new:  # A weight or a buffer, say.
+                return
             held = storage if self._frees_later else None
             page = self._pages[key] = _Page(StorageWeakRef(storage), held, copy=copy)
         page.tensors[id(tensor)] = weakref.ref(tensor)

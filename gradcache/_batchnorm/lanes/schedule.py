@@ -16,7 +16,7 @@ from gradcache._batchnorm.intercept import Handler, InterceptRecomputation, Site
 from gradcache._batchnorm.lanes.lane import CannotTakeTurns, Lane, crew
 from gradcache._batchnorm.lanes.saved import Stashed, storages_of
 from gradcache._batchnorm.lanes.scratch import Scratch, Values
-from gradcache._batchnorm.lanes.statistics import Statistics
+from gradcache._batchnorm.lanes.statistics import Statistics, norms_of
 from gradcache._batchnorm.pooling import Pooling, Unsteady
 from gradcache._batchnorm.refusals import MICRO
 from gradcache._batchnorm.site import Call, Site, is_correction
@@ -30,12 +30,13 @@ from gradcache._model.graphs import Graph, Survey
 from gradcache._state.snapshot import Snapshot
 from gradcache._state.weights import WeightWatch
 from gradcache._torch.modules import buffers_of
+from gradcache._torch.tensors import fetch
 from gradcache._tower import Tower
 from gradcache._tree import Flat
 
 _OUT_OF_SIGHT = (
-    "its forward keeps something across a BatchNorm call that the next micro-batch changes, in a "
-    "buffer or in an object that gradcache cannot reach"
+    "its forward depends on something that other micro-batches change, in a buffer or in an object "
+    "that gradcache cannot reach"
 )
 
 
@@ -66,6 +67,7 @@ class Lanes:
         self._pooling = Pooling(sites)
         self._found = Statistics(tower, sites, self._pooling, allowance)
         self._kept: dict[int, _Kept] = {}
+        self._norms: dict[int, list[Tensor]] = {}
         self._due: dict[Site, set[int]] = defaultdict(set)  # Whose input there needs a gradient.
         self._lane: Lane | None = None  # Whose turn it is.
         self._index = 0  # Of the micro-batch that runs.
@@ -84,7 +86,7 @@ class Lanes:
 
     def _claim_room(self) -> None:
         found, count = self._found, len(self._tower.batches)
-        need = found.graph_bytes + found.cut_bytes
+        need = found.graph_bytes + 2 * found.cut_bytes  # Gradients wait too.
         if not self._allowance.fits(need, found.graph_bytes // count):
             raise CannotTakeTurns(f"there is no room for {in_units(need)} of activations")
         self._allowance.claim(need, found.graph_bytes // count)
@@ -106,12 +108,27 @@ class Lanes:
         except Unsteady:
             raise CannotTakeTurns(_OUT_OF_SIGHT) from None
         refuse_moving_weights(self._weights.find_moved(), "exact BatchNorm")
-        if pooling.has_drifted(self._check.precision):
+        if pooling.has_drifted(self._check.precision) or self._outputs_differ():
             raise CannotTakeTurns(_OUT_OF_SIGHT)
         if changed and (found.has_checkpoint or self._survey.has_reentrant_checkpoint):
             raise CannotTakeTurns(
                 "it uses activation checkpointing, and its forward changes a buffer"
             )
+
+    def _outputs_differ(self) -> bool:
+        """From those of the first pass, as with a call counter. This waits for the device."""
+        then, now = self._found.norms, self._norms
+        if not self._check.is_enabled or not any(now.values()):
+            return False
+        if any(len(then[index]) != len(now[index]) for index in now):
+            return True
+        tensors = [
+            x for index in now for pair in zip(then[index], now[index], strict=True) for x in pair
+        ]
+        columns, values = self._cache.columns.values(), fetch(tensors)
+        allowed = max(self._check.precision.tolerance(each.dtype, each.device) for each in columns)
+        pairs = zip(values[::2], values[1::2], strict=True)
+        return any(abs(a - b) > allowed * max(a, b) for a, b in pairs)
 
     def _keep_graph(self, batch: MicroBatch, inputs: list[Any], handler: Handler) -> None:
         tower, self._index = self._tower, batch.index
@@ -121,6 +138,7 @@ class Lanes:
         with self._saved.for_next_call():
             outputs = tower.first_call(batch, inputs, intercept)
         self._cache.add(outputs)
+        self._norms[batch.index] = norms_of(outputs)
         items = enumerate(outputs.items)
         edges = {
             n: get_gradient_edge(x) for n, x in items if isinstance(x, Tensor) and x.requires_grad

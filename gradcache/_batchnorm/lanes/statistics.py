@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch import Tensor, nn
 
 from gradcache._batchnorm.allowance import Allowance
@@ -23,11 +24,13 @@ from gradcache._state.buffers import TensorCopies
 from gradcache._state.gradients import forbidding_writes
 from gradcache._torch.modes import saves_through
 from gradcache._torch.modules import batch_counters, buffers_of, power_iteration_vectors
-from gradcache._torch.tensors import base, outside_modes
+from gradcache._torch.tensors import base, is_dense, outside_modes
 from gradcache._tower import Tower
+from gradcache._tree import Flat
 
 # What a forward raises when another lane has taken or changed something that it left for itself.
 _LOST_STATE = (LookupError, AttributeError, AssertionError, TypeError)
+_BRANCHES = "they take different branches through its BatchNorm layers"
 _draw_throughout: WeakSet[nn.Module] = WeakSet()  # Models that are known to need a rehearsal.
 
 
@@ -45,6 +48,7 @@ class Statistics:
         self.graph_bytes = 0  # What the graphs of all micro-batches would hold.
         self.cut_bytes = 0  # The most that the lanes have held while they waited.
         self.changed_buffers: list[Tensor] = []
+        self.norms: dict[int, list[Tensor]] = {}  # Of each micro-batch's outputs.
         self.writes_weights = False  # Whether it may.
         self.has_checkpoint = self.has_tensor_hook = False  # The first is only the newer kind.
         self.used: set[Tensor] = set()  # The buffers whose values something but BatchNorm used.
@@ -53,6 +57,7 @@ class Statistics:
     def find(self) -> None:
         tower, model, group = self._tower, self._tower.encoder.model, self._sites.group
         rehearses = model in _draw_throughout
+        self._allowance.claim(0, 0, is_least=True)
         while True:
             if rehearses and not self.starts:
                 self._rehearse()
@@ -70,7 +75,7 @@ class Statistics:
                 rehearses = True
             except PooledTooEarly:
                 if group:  # The other ranks would not know to start over.
-                    raise CannotTakeTurns("its micro-batches take different branches") from None
+                    raise CannotTakeTurns(_BRANCHES) from None
             self._pooling.forget(pooled_too=True)
 
     def _rehearse(self) -> None:
@@ -122,7 +127,11 @@ class Statistics:
             rounds_that_drew += before != (before := random.capture())
             if self._on_any_rank(rounds_that_drew > 1 and not states):
                 raise _DrawsThroughout
-            if (site := self._pooling.pool_next(lane.waits_at for lane in lanes)) is None:
+            try:
+                site = self._pooling.pool_next(lane.waits_at for lane in lanes)
+            except ValueError:  # It has a single value so far, but others may yet come to it.
+                raise CannotTakeTurns(_BRANCHES) from None
+            if site is None:
                 return
             yield site
             due = [lane for lane in lanes if lane.waits_at is site]
@@ -166,7 +175,8 @@ class Statistics:
         with self._dropped.hooks():
             intercept = _Watching(self._sites, lane.batch, handler, partial(self._watch, lane))
             try:
-                self._tower.extra_call(lane.batch.whole(), intercept)
+                outputs = self._tower.extra_call(lane.batch.whole(), intercept)
+                self.norms[lane.batch.index] = lane.aside(partial(norms_of, outputs), 0)
             finally:
                 self._dropped.end_turn()
 
@@ -186,8 +196,17 @@ class Statistics:
                     self.used.update([] if is_view and result is not tensor else [source])
         if isinstance(result, Tensor) and type(result) is not Tensor:  # No operation made this.
             with outside_modes():
-                lane.pager.note(result)
+                lane.pager.note(result, is_new=False)
         return result
+
+
+def norms_of(outputs: Flat) -> list[Tensor]:
+    with outside_modes():
+        tensors = (x.detach() for x in outputs.items if is_dense(x) and x.is_floating_point())
+        return [
+            torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32))
+            for x in tensors
+        ]
 
 
 class _Watching(Intercept):

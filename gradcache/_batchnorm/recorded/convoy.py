@@ -30,14 +30,14 @@ T = TypeVar("T")
 class Convoy:
     """Carries out visits. A piece is one micro-batch by its number here, or a slice of several.
 
-    A piece is as wide as fits in `room` bytes, or in what one micro-batch's graph took.
+    A piece is as wide as fits in `room` bytes, or in what one micro-batch would take anyway.
     """
 
     def __init__(
         self, plan: Plan, batches: list[MicroBatch], tower: Tower, stash: Stash, room: int
     ) -> None:
         self.plan, self.batches, self._tower, self._stash = plan, batches, tower, stash
-        self._room = max(room, plan.tape.graph_bytes, *(each.peak for each in plan.segments))
+        self._room = max(room, plan.plain_bytes)
         self._values: dict[Symbol, Block] = {}
         self._grads: dict[Symbol, Block] = {}
         self._random: dict[tuple[int, int], RandomState] = {}  # By micro-batch and segment.
@@ -130,7 +130,7 @@ class Convoy:
         # A kernel may copy its argument. Backward, there are also the gradients on both sides.
         need = max(segment.peak + segment.largest for segment in segments)
         if visit.kind == "backward" or last is self.plan.segments[-1]:
-            need = max(need, last.made + 2 * last.largest + sum(v.nbytes for v in last.exports))
+            need = max(need, last.made + 2 * last.largest)
         if len(segments) > 1:
             need += sum(value.nbytes for value in (*visit.loads, *visit.stores))
         # The cache reads the graph of the first micro-batch's outputs, so that one runs alone.

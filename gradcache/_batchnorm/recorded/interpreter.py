@@ -121,7 +121,8 @@ def _run_ops(
 
     ambient, grad = autocast_dtype(device_type), torch.is_grad_enabled()
     for op in ops:
-        args = substitute(op.args, resolve)
+        args = [tensors[x] if type(x) is Symbol else x for x in op.args]
+        args = substitute(op.args, resolve) if op.is_nested else args
         kwargs = {key: substitute(value, resolve) for key, value in op.kwargs.items()}
         if op.autocast == ambient and (op.grad or not grad) and op not in skipped:
             results = call(op, args, kwargs)

@@ -79,6 +79,12 @@ class Plan:
             getattr(output, "requires_grad", False) for output in tape.outputs
         )
 
+    @property
+    def plain_bytes(self) -> int:
+        """What one micro-batch takes in plain training: its graph, and two gradients in flight."""
+        held = max(self.tape.graph_bytes, *(segment.peak for segment in self.segments))
+        return held + 2 * max(segment.largest for segment in self.segments)
+
     def _protect(self, index: int, written: set[Memory]) -> None:
         """A write reaches every view of its memory, but a stashed view is a tensor of its own."""
         segment = self.segments[index]

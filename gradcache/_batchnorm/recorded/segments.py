@@ -55,7 +55,7 @@ class Segments:
     def _form_convoys(self, plans: dict[Plan, list[MicroBatch]]) -> None:
         """Share the room among the plans, in proportion to what they would like to stash."""
         tower, allowance = self._tower, self._allowance
-        graph = max(plan.tape.graph_bytes for plan in plans)
+        graph = max(plan.plain_bytes for plan in plans)
         tiers, sizes = allowance.tiers(graph), {p: max(p.cut_bytes, 1) for p in plans}
         total = sum(sizes[plan] * len(batches) for plan, batches in plans.items())
         itineraries = {}

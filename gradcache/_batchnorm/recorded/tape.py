@@ -7,6 +7,7 @@ another micro-batch makes the model `Untraceable`.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -87,6 +88,13 @@ class Op:
     reads: list[Symbol]
     results: list[Symbol] = field(default_factory=list)
     rewrites: list[tuple[Symbol, Symbol]] = field(default_factory=list)  # Before and after.
+
+    @cached_property
+    def is_nested(self) -> bool:
+        """Whether running it takes more than looking up the arguments that are symbols."""
+        found: list[Any] = []
+        substitute([item for item in self.args if type(item) is not Symbol], found.append)
+        return any(type(item) in (Symbol, FreshGenerator) for item in found)
 
 
 @dataclass(eq=False)
