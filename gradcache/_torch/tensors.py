@@ -65,7 +65,7 @@ def users_of(storage: torch.UntypedStorage) -> int:
 def alive(reference: weakref.ref[Tensor]) -> Tensor | None:
     """The tensor, if it exists. It may be one that only torch's C++ still refers to."""
     if (tensor := reference()) is not None:
-        tensor._fix_weakref()
+        tensor._fix_weakref()  # type: ignore[attr-defined]
     return tensor
 
 

@@ -7,12 +7,15 @@ import traceback
 
 import torch
 
-from tests.benchmarks import audit, engine, losses, text
+from tests.benchmarks import audit, batchnorm, engine, losses, text
 from tests.benchmarks.harness import DEVICE, hardware
 
 JOBS = {  # Each with its rounds on a CPU. An accelerator is quick enough for more.
     "large-samples": (engine.large_samples, 11),
     "resnet": (engine.resnet, 7),
+    "resnets": (batchnorm.resnets, 5),
+    "unrecorded": (batchnorm.unrecorded, 5),
+    "densenet": (batchnorm.densenet, 1),
     "minilm": (text.minilm, 2),
     "memory": (text.memory, 3),
     "scaling": (engine.scaling, 5),

@@ -101,7 +101,12 @@ class Lane(DispatchMode):
 
     def hand_over(self, request: Callable[[], T]) -> T:
         """Have the caller's thread do this, once it has freed what the lane no longer uses."""
-        return self.coroutine.ask(lambda: (self.pager.release_unused(), request())[1])
+
+        def serve() -> T:
+            self.pager.release_unused()
+            return request()
+
+        return self.coroutine.ask(serve)
 
     def load(self, stored: Stored, device: torch.device, elements: int) -> Tensor:
         """Fetch a tensor from the stash. While it is unchanged, paging it out costs nothing."""

@@ -18,7 +18,7 @@ from gradcache._torch.tensors import alive, is_dense, storage_key, users_of
 
 SMALL = 1024  # Bytes. Smaller tensors stay where they are.
 
-_Layout = tuple[torch.Size, tuple[int, ...], int]
+Layout = tuple[torch.Size, tuple[int, ...], Any]  # The arguments of `as_strided`.
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class _Page:
     storage: Any  # If the caller's thread is to free it.
     tensors: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
     copy: Stored | None = None  # In the stash, while that has the same values.
-    layouts: list[tuple[weakref.ref[Tensor], _Layout]] = field(default_factory=list)  # While away.
+    layouts: list[tuple[weakref.ref[Tensor], Layout]] = field(default_factory=list)  # While away.
 
 
 class Pager:

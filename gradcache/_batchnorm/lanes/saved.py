@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcache._batchnorm.lanes.lane import CannotTakeTurns, Lane
-from gradcache._batchnorm.lanes.paging import SMALL
+from gradcache._batchnorm.lanes.paging import SMALL, Layout
 from gradcache._memory.stash import Stash, Stored
 from gradcache._torch.tensors import is_dense, is_plain, outside_modes, storage_key, version
 
@@ -67,7 +67,7 @@ class _Saved(NamedTuple):
     """One saved tensor."""
 
     span: _Span
-    layout: tuple[torch.Size, tuple[int, ...], int]
+    layout: Layout
 
 
 class Stashed:

@@ -69,7 +69,7 @@ class Convoy:
         index = visit.chain[-1]
         segment, earlier = self.plan.segments[index], set(self._grads)
 
-        def run(piece: Piece) -> tuple[Tensors, Share]:
+        def run(piece: Piece) -> tuple[Tensors, tuple[list[Any], list[Tensor]]]:
             fetched = {value: self._values[value] for value in visit.fetches}
             grads = (
                 self._gradients(segment, piece, lambda v: fetched[v].read(piece)) if fetched else {}

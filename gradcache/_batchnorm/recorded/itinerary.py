@@ -114,7 +114,7 @@ class Itinerary:
     ) -> tuple[list[int], list[Symbol]]:
         """The segments to run for these values, and what to load of those that are `held`."""
         chain: set[int] = set()
-        loads, pending = {}, list(values)
+        loads, pending = dict[Symbol, None](), list(values)
         while pending:
             if (value := pending.pop()) in held:
                 loads[value] = None

@@ -6,6 +6,7 @@ import torchvision
 from torch import nn
 
 import gradcache
+from gradcache._options import Route
 from tests.benchmarks import rivals
 from tests.benchmarks.harness import DEVICE, compare, distance, table
 from tests.gpu_check.grading import FLOORS, computing_in, grade, gradient_of, plain_gradient
@@ -44,6 +45,8 @@ def check_beside_rivals(findings, model, images, size):
 
     methods = {
         "gradcache": step,
+        'gradcache, `memory="auto"`': partial(step, memory="auto"),
+        "gradcache, taking turns": partial(step, batch_norm=Route("lanes")),
         'gradcache, `batch_norm="micro"`': partial(step, batch_norm="micro"),
         **rivals.loops(encode, images.split(size), paired_loss),
         rivals.FULL: lambda: paired_loss(*encode(images)).backward(),
@@ -51,7 +54,8 @@ def check_beside_rivals(findings, model, images, size):
     expected = plain_gradient(model, images, objective, "float32")
     rows = compare(methods, model.parameters(), expected=expected, rounds=pick(2, 1))
     findings.say(f"Micro-batch {size}:\n\n{table(rows)}")
-    grade(findings, f"Micro-batch {size}, bf16", rows[0].error, rows[-1].error, "bf16")
+    for row in rows[:3]:
+        grade(findings, f"Micro-batch {size}, bf16, {row.name}", row.error, rows[-1].error, "bf16")
 
 
 def check(findings):
