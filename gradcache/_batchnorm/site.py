@@ -107,7 +107,7 @@ class Moments(NamedTuple):
 
 
 class _Affine(NamedTuple):
-    """A layer's weight and bias, and the leaves that collect their gradients in a backward pass."""
+    """A layer's trainable parameters, and the leaves that collect their gradients instead."""
 
     weight: Tensor | None
     bias: Tensor | None
@@ -126,7 +126,7 @@ class Site:
         self.needs_gradient = False  # Whether its input has needed one in any micro-batch.
         self._parts: list[Moments] = []
         self._eps = 0.0
-        self._affines: dict[tuple[int, int], _Affine] | None = None  # Only while it takes sums.
+        self._affines: dict[tuple[int, ...], _Affine] | None = None  # Only while it takes sums.
         self._correction: tuple[Tensor, Tensor] | None = None
 
     def note_input(self, x: Tensor) -> None:
@@ -183,14 +183,16 @@ class Site:
 
     def _affine(self, weight: Tensor | None, bias: Tensor | None) -> _Affine:
         assert self.moments is not None and self._affines is not None
-        if (key := (id(weight), id(bias))) not in self._affines:
+        # A forward may freeze a layer for a while, as a GAN's does its discriminator.
+        trained = [p if p is not None and p.requires_grad else None for p in (weight, bias)]
+        if (key := tuple(map(id, (weight, bias, *trained)))) not in self._affines:
             like = self.moments.mean
             scale, shift = (
                 (like.new_full(like.shape, default) if p is None else p.detach().to(like.dtype))
                 for p, default in ((weight, 1), (bias, 0))
             )
             leaves = scale.requires_grad_(), shift.requires_grad_()
-            self._affines[key] = _Affine(weight, bias, *leaves)
+            self._affines[key] = _Affine(trained[0], trained[1], *leaves)
         return self._affines[key]
 
     def _transform(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:

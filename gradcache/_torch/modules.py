@@ -24,6 +24,10 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
 def buffers_of(modules: Iterable[nn.Module]) -> list[Tensor]:
     """These modules' own buffers, without those of their submodules."""
     return [x for module in modules for x in module._buffers.values() if x is not None]
@@ -40,8 +44,13 @@ def contents_of(module: nn.Module) -> list[Any]:
         *module._modules.values(),
         *module._forward_pre_hooks.values(),
         *module._forward_hooks.values(),
-        *[item for key, item in vars(module).items() if key not in _INTERNALS],
+        *attributes_of(module),
     ]
+
+
+def attributes_of(module: nn.Module) -> list[Any]:
+    """Those that its author set."""
+    return [item for key, item in vars(module).items() if key not in _INTERNALS]
 
 
 def compiled_module(module: nn.Module) -> nn.Module | None:

@@ -1,5 +1,6 @@
-"""The settings of the whole process that decide what torch computes, or what Python warns of."""
+"""The settings of the whole process that decide what torch computes, and where messages go."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -29,4 +30,9 @@ ARITHMETIC: dict[str, Access] = {
     "cuDNN attention": (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
     "plain attention": (cuda.math_sdp_enabled, cuda.enable_math_sdp),
 }
-PROCESS_SETTINGS = {**ARITHMETIC, "warning filters": _attribute(warnings, "filters")}
+PROCESS_SETTINGS = {
+    **ARITHMETIC,
+    "warning filters": _attribute(warnings, "filters"),
+    "output": _attribute(sys, "stdout"),
+    "error output": _attribute(sys, "stderr"),
+}

@@ -86,6 +86,13 @@ def mirrored(m, x):
     return checkpoint(m.a, x, use_reentrant=True) * checkpoint(m.a, x.flip(1), use_reentrant=True)
 
 
+def frozen_for_a_while(m, x):
+    m.a.requires_grad_(False)
+    x = m.a(x)
+    m.a.requires_grad_(True)
+    return m.b(x)
+
+
 def two_blocks(function):
     return Apply(function, a=block(), b=block())
 
@@ -96,6 +103,13 @@ UNTRACEABLE = [
     ("depends on the data", lambda: two_blocks(masked)),
     ("view crosses", lambda: two_blocks(view_across_a_cut)),
     ("register_hook", lambda: two_blocks(hooked_tensor)),
+    ("freezes", lambda: two_blocks(frozen_for_a_while)),
+    (
+        "strides",
+        lambda: two_blocks(
+            lambda m, x: m.a(x) + x[:, 1:].as_strided(x.shape, (6, 1), x.storage_offset())
+        ),
+    ),
     ("Apply.last", lambda: two_blocks(side_effect)),
     ("custom autograd", lambda: two_blocks(lambda m, x: m.b(Reverse.apply(m.a(x))))),
     (

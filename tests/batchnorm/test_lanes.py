@@ -3,7 +3,9 @@
 import copy
 import random
 import signal
+import sys
 import threading
+from contextlib import redirect_stderr
 
 import pytest
 import torch
@@ -100,26 +102,59 @@ def with_other_parameters(m, x):
     return torch.func.functional_call(m.a, doubled, x)
 
 
+def with_a_passing_hook(m, x):
+    handle = m.a[2].register_forward_hook(lambda module, args, output: output * x)
+    result = m.a(x)
+    handle.remove()
+    return result
+
+
+def in_a_dictionary_that_is_replaced(m, x):  # As timm keeps its features.
+    m.table.setdefault("cpu", {})["feature"] = x.sin()
+    result = m.a(x) * m.table["cpu"]["feature"]
+    m.table["cpu"] = {}
+    return result
+
+
+def popped_by_a_backward_hook(m, x):  # As guided backpropagation does.
+    m.stack.append(x.detach().sin())
+    x = m.a(x)
+    x.register_hook(lambda grad: grad * m.stack.pop())
+    return x
+
+
 @pytest.mark.parametrize(
     "function",
     [
         *(in_an_attribute, in_a_dictionary_that_is_cleared, on_a_stack, in_a_global),
         *(read_by_a_checkpoint, cached_for_all, with_other_parameters),
+        *(with_a_passing_hook, in_a_dictionary_that_is_replaced, popped_by_a_backward_hook),
     ],
 )
 def test_what_a_forward_leaves_for_itself_is_its_own(function, options):
     model = mlp(Apply(function, a=block(), table={}, stack=[]), block())
-    assert_full_batch(model, data(7, 4), **options)
+    twin = copy.deepcopy(model)
+    for _ in range(2):
+        assert_full_batch(model, data(7, 4), twin=twin, **options)
     assert all(isinstance(weight, nn.Parameter) for weight in model.parameters())
+    assert model[1].stack == [] and not model[1].a[2]._forward_hooks
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_recurrent_layers_that_write_their_gates_in_place(kind, options):
+    recurrent = Apply(
+        lambda m, x: m.a(x.view(-1, 2, 3))[0].flatten(1), a=kind(3, 3, batch_first=True)
+    )
+    assert_full_batch(mlp(norm(), recurrent, norm()), data(8, 4), **options)
 
 
 def test_settings_that_a_forward_changes_for_a_while_end_as_they_were(options):
     def forward(model, x):
-        with sdpa_kernel(SDPBackend.MATH):
+        with sdpa_kernel(SDPBackend.MATH), redirect_stderr(None):
             return model(x)
 
     assert_full_batch(mlp(block()), data(8, 4), forward=forward, **options)
-    assert torch.backends.cuda.flash_sdp_enabled()
+    assert torch.backends.cuda.flash_sdp_enabled() and sys.stderr is not None
 
 
 def test_the_callers_autocast_reaches_the_lanes(options):

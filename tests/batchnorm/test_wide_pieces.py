@@ -118,3 +118,22 @@ def test_micro_batches_of_alternating_shapes_keep_their_order(options):
     step(model, x.split([2, 3] * 3), coupled, **options)
     coupled(twin(x)).backward()
     assert_same(model, twin)
+
+
+def test_a_skipped_convolution_keeps_its_memory_format():
+    to_rows = Apply(lambda m, x: m.a(x.permute(0, 2, 3, 1).view(-1, 4)).view(len(x), -1), a=norm(4))
+    model = (
+        nn.Sequential(nn.Conv2d(3, 4, 2), to_rows).double().to(memory_format=torch.channels_last)
+    )
+    with taking("wide") as options:
+        assert_full_batch(model, data(6, 3, 3, 3), loss_fn=lambda z: coupled(z / 4), **options)
+
+
+def test_a_computed_table_keeps_its_padding_row():
+    def forward(m, x):
+        table, rows = m.table * 2, (x[:, :3] > 0).long()
+        return m.a(x) + nn.functional.embedding(rows, table, padding_idx=1).sum(1)
+
+    model = mlp(Apply(forward, a=norm(), table=nn.Parameter(data(2, 6))), norm())
+    with taking("wide") as options:
+        assert_full_batch(model, data(8, 4), **options)

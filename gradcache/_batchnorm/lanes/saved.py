@@ -3,17 +3,24 @@
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcache._batchnorm.lanes.lane import CannotTakeTurns, Lane
 from gradcache._batchnorm.lanes.paging import SMALL, Layout
 from gradcache._memory.stash import Stash, Stored
-from gradcache._torch.tensors import is_dense, is_plain, outside_modes, storage_key, version
+from gradcache._torch.tensors import (
+    alive,
+    base,
+    is_dense,
+    is_plain,
+    outside_modes,
+    storage_key,
+    version,
+)
 
 
 def storages_of(tensors: Iterable[Tensor]) -> set[int]:
@@ -53,8 +60,9 @@ def _unbox(box: list[Tensor]) -> Tensor:
 class _Span:
     """A stretch of one storage, which several saved tensors may share."""
 
-    source: StorageWeakRef  # This keeps the storage's key from being used again.
+    owner: ref[Tensor]
     stored: Stored | None
+    is_original: bool  # Whether the stash holds that memory itself, and not a copy.
     device: torch.device
     length: int
     call: int  # The number of the model's call that saved it.
@@ -100,36 +108,40 @@ class Stashed:
 
     def pack(self, tensor: Tensor) -> _Saved | tuple[Tensor, int | None]:
         with outside_modes():
-            tensor = tensor.detach()
+            owner, tensor = base(tensor), tensor.detach()
             if not is_plain(tensor) or (storage := storage_key(tensor)) in self._weights:
                 return tensor, None
             if storage in self._buffers and tensor.nbytes < SMALL:
                 return tensor.clone(), None
             if tensor.nbytes < SMALL or tensor.is_complex():
                 return tensor, version(tensor)
-            return self._save(tensor, storage)
+            return self._save(tensor, owner, storage)
 
-    def _save(self, tensor: Tensor, storage: int) -> _Saved:
-        shape, strides, start = tensor.shape, tensor.stride(), tensor.storage_offset()
-        length = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        whole = tensor.untyped_storage().nbytes() // tensor.itemsize
-        first, length = (0, whole) if whole <= 3 * length else (start, length)  # As for q, k and v.
+    def _save(self, tensor: Tensor, owner: Tensor, storage: int) -> _Saved:
+        """Only the views of one `owner` share a span, since only they count each other's writes."""
+        (start, length), whole = _extent(tensor), _extent(owner)
+        is_most = owner.dtype == tensor.dtype and whole[1] <= 3 * length  # As q, k and v each are.
+        is_inside = whole[0] <= start and start + length <= sum(whole)
+        first, length = whole if is_most and is_inside else (start, length)
         call = self._call if storage in self._changes else None
-        key = storage, version(tensor), tensor.dtype, first, length, call
+        key = storage, id(owner), version(tensor), tensor.dtype, first, length, call
         span = self._spans.get(key)
+        span = span if span and alive(span.owner) is owner else None
         if span is None or (span.call != self._call and span.stored is not None):
             flat = tensor.as_strided((length,), (1,), first)
             flat = flat.clone() if storage in self._buffers else flat
             if span is None:
-                source = StorageWeakRef(tensor.untyped_storage())
                 stored = self._stash.put(flat, may_stay=True)
-                span = self._spans[key] = _Span(source, stored, flat.device, length, self._call)
+                span = _Span(
+                    ref(owner), stored, stored.holds(flat), flat.device, length, self._call
+                )
+                self._spans[key] = span
             else:  # All micro-batches share it, as they do autocast's copy of a weight.
                 span.stored, span.at_hand = None, flat
             span.version = version(flat)
         span.call = self._call
         span.uses += 1
-        return _Saved(span, (shape, strides, start - first))
+        return _Saved(span, (tensor.shape, tensor.stride(), start - first))
 
     def _unpack(self, saved: _Saved | tuple[Tensor, int | None]) -> Tensor:
         with outside_modes():
@@ -149,11 +161,16 @@ class Stashed:
 
     def _load(self, span: _Span, stored: Stored) -> Tensor:
         if (flat := stored.at_hand(span.device)) is not None:
-            is_original = storage_key(flat) == span.source.cdata
-            return _unchanged(flat, span.version if is_original else None)
+            return _unchanged(flat, span.version if span.is_original else None)
         if self._lane is None:
             return stored.load().to(span.device)
         return self._lane.load(stored, span.device, span.length)
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    """Where in its storage it starts, and the number of elements from there to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(tensor.storage_offset()), 1 + sum((size - 1) * stride for size, stride in steps)
 
 
 def _unchanged(tensor: Tensor, expected: int | None) -> Tensor:

@@ -98,7 +98,7 @@ class Lanes:
         changed = [buffer for buffer in found.changed_buffers if buffer not in ignored]
         tensors = tower.encoder.inventory.weights, buffers_of(tower.modules), changed
         self._saved = Stashed(self._allowance.stash, *map(storages_of, tensors))
-        self._scratch = Scratch(tower.encoder.inventory, with_lists=False)
+        self._scratch = Scratch(tower.encoder.inventory)
         for site in pooling.pooled if tower.is_training else ():
             site.start_sums()
         batches = tower.track(tower.load(tower.batches), "encode", tower.batches)
@@ -176,7 +176,8 @@ class Lanes:
         tower, sites, scratch = self._tower, self._pooling.pooled[::-1], self._scratch
         self._start.buffers.restore()
         present = scratch.read() if scratch else {}
-        values = {index: kept.values for index, kept in self._kept.items()}
+        left = [kept.values for kept in self._kept.values()]
+        values = list(left)
 
         def turn(lane: Lane) -> None:
             self._lane, self._index = lane, lane.batch.index
@@ -185,6 +186,8 @@ class Lanes:
                 scratch.write(values[self._index])
             backward.before_turn()
             lane.take_turn(shared)
+            if scratch:
+                values[self._index] = scratch.read()
 
         def shared() -> set[int]:
             own = [leaf for site in sites for leaf in site.leaves]
@@ -212,7 +215,7 @@ class Lanes:
             self._saved.serve(None)
             self._lane = None
             if scratch:
-                scratch.write(present)
+                scratch.write(present | scratch.join(left, values))
 
     def _backpropagate(self, run: Callable[[list[Any], list[Tensor]], None], lane: Lane) -> None:
         index = lane.batch.index

@@ -97,7 +97,7 @@ class Statistics:
         self._dropped = Dropped(storages_of((*self._weights, *buffers_of(tower.modules))))
         self._calls: dict[Site, Call] = {}
         with (
-            closing(Scratch(tower.encoder.inventory, with_lists=True)) as scratch,
+            closing(Scratch(tower.encoder.inventory)) as scratch,
             crew(tower.batches, self._forward, stash, tower.encoder.device_type) as lanes,
         ):
             for site in tower.track(self._rounds(lanes, scratch), "statistics", (), "layer"):

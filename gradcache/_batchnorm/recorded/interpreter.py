@@ -132,7 +132,7 @@ def _run_ops(
                 if op.autocast != ambient:
                     stack.enter_context(torch.autocast(device_type, op.autocast, bool(op.autocast)))
                 if op in skipped:
-                    stack.enter_context(_Unevaluated(op.results[0].shape))
+                    stack.enter_context(_Unevaluated(op.results[0]))
                 results = call(op, args, kwargs)
         for old, new in op.rewrites:
             tensors[new] = tensors[old]
@@ -143,14 +143,14 @@ def _run_ops(
 
 
 class _Unevaluated(DispatchMode):
-    """Leaves out the arithmetic of a convolution or linear layer whose result has this shape.
+    """Leaves out the arithmetic of a convolution or linear layer with this result.
 
     Autograd has made the layer's node by then, so its backward pass is the usual one.
     """
 
-    def __init__(self, shape: torch.Size) -> None:
+    def __init__(self, result: Symbol) -> None:
         super().__init__()
-        self._shape = shape
+        self._shape, self._order = result.shape, result.order
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten.mm.default or op is aten.addmm.default:
@@ -158,5 +158,7 @@ class _Unevaluated(DispatchMode):
         if op is aten.convolution.default and args[0].dim() == len(self._shape):
             x, weight, is_transposed, groups = args[0], args[1], args[6], args[8]
             channels = weight.shape[1] * groups if is_transposed else weight.shape[0]
-            return x.new_empty(x.shape[0], channels, *self._shape[2:])
+            shape = x.shape[0], channels, *self._shape[2:]
+            order = [0, *(dim for dim in self._order if dim)]
+            return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
         return op(*args, **(kwargs or {}))

@@ -72,7 +72,7 @@ class Plan:
             segment.frees = _last_uses(segment.ops, set(ends))
             self._protect(index, {old.memory for op in segment.ops for old, _ in op.rewrites})
             _measure(segment, [*segment.reads, *(filter(None, tape.inputs) if index == 0 else ())])
-            segment.is_narrow = segment.draws or (index > 0 and _computes_affine(segment.ops[0]))
+            segment.is_narrow = segment.draws or any(map(_has_weights_of_its_own, segment.ops))
             if segment is not self.segments[-1]:  # The last one's results are compared.
                 segment.skippable = _skippable(segment.ops)
         self.segments[-1].is_trainable |= any(
@@ -114,9 +114,15 @@ def _last_uses(ops: list[Op], ends: set[Symbol]) -> dict[Op, list[Symbol]]:
     return frees
 
 
-def _computes_affine(batch_norm: Op) -> bool:
-    """Whether its weight or bias comes from the forward, and so belongs to one micro-batch."""
-    return len(batch_norm.reads) > 1
+def _has_weights_of_its_own(op: Op) -> bool:
+    """Whether this is BatchNorm or an embedding with weights that the forward has computed.
+
+    Each micro-batch then has its own. For a stack of tables, torch misplaces `padding_idx`.
+    """
+    is_batch_norm = isinstance(getattr(op.func, "__self__", None), Site)
+    is_embedding = op.func in (F.embedding, torch.embedding)
+    reads_a_table = is_embedding and any(value.dtype.is_floating_point for value in op.reads)
+    return reads_a_table or (is_batch_norm and len(op.reads) > 1)
 
 
 def _measure(segment: Segment, given: list[Symbol]) -> None:

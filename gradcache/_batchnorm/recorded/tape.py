@@ -200,6 +200,10 @@ class Recorder(Intercept):
             name = func.__self__.__name__
         if name in _AUTOGRAD:
             self._refuse(f"its forward uses autograd or sets a tensor's attribute ({name})")
+        if name == "requires_grad_" and self._is_external(args[0]):
+            self._refuse("its forward freezes or unfreezes a weight")
+        if name.startswith("as_strided"):
+            self._refuse("it reads memory by its strides, which the stash does not keep")
         if in_functional_transform():
             self._refuse("it uses a transform of torch.func")
         if self.reason:
