@@ -21,7 +21,7 @@ from gradcache._state.snapshot import Snapshot, State
 from gradcache._state.sums import WideSums
 from gradcache._state.weights import WeightWatch
 from gradcache._torch import cudagraphs
-from gradcache._torch.autograd import run_backward
+from gradcache._torch.autograd import hooked, run_backward
 
 
 class Backward:
@@ -86,7 +86,7 @@ class Backward:
             ExitStack() as stack,
         ):
             for leaf in leaves:  # Each pass would otherwise hold all its gradients until it ends.
-                stack.enter_context(leaf.register_hook(partial(_add_at_once, leaf)))
+                stack.enter_context(hooked(leaf, partial(_add_at_once, leaf)))
             retain = self._has_shared_graph
             yield partial(run_backward, retain_graph=retain, inputs=edges, accumulates=not leaves)
 

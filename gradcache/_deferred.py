@@ -19,6 +19,7 @@ from gradcache._arguments import Arguments
 from gradcache._assembly import Assembly
 from gradcache._autosize import with_sizes_that_fit
 from gradcache._errors import InexactError, UsageError
+from gradcache._guard import guarded
 from gradcache._model.graphs import Graph
 from gradcache._options import Models, Options
 from gradcache._state.snapshot import Settings
@@ -47,7 +48,9 @@ def cached_loss(
     """
     arguments = Arguments(model, batches, loss_fn, Options.of(options))
     is_deferred = torch.is_grad_enabled()
-    return with_sizes_that_fit(_defer if is_deferred else take_step, arguments, is_deferred)
+    return guarded(
+        with_sizes_that_fit, _defer if is_deferred else take_step, arguments, is_deferred
+    )
 
 
 def _defer(parts: Assembly) -> Tensor:
@@ -104,7 +107,7 @@ class _Pending:
 
     def backward(self, grad: Tensor) -> list[Tensor | None]:
         """The gradient of each of `inputs`. A sharded parameter's goes to its `.grad` instead."""
-        return self._context.run(self._backward, grad)
+        return self._context.run(guarded, self._backward, grad)
 
     def _backward(self, grad: Tensor) -> list[Tensor | None]:
         parts, ranks = self._parts, self._parts.ranks

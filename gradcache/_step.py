@@ -9,6 +9,7 @@ from torch import Tensor
 from gradcache._arguments import Arguments
 from gradcache._autosize import with_sizes_that_fit
 from gradcache._calling import finished
+from gradcache._guard import guarded
 from gradcache._options import BatchNorm, Devices, Forwards, Memory, Models, Offload, Options
 from gradcache._stepping import take_step
 
@@ -59,5 +60,9 @@ def step(
     torch.Size([4, 8])
     """
     options = Options(forward, device, scaler, batch_norm, memory, offload, progress, check)
-    loss = with_sizes_that_fit(take_step, Arguments(model, batches, loss_fn, options))
+    return guarded(_step, Arguments(model, batches, loss_fn, options))
+
+
+def _step(arguments: Arguments) -> Tensor:
+    loss = with_sizes_that_fit(take_step, arguments)
     return finished(loss) if torch.is_grad_enabled() else loss

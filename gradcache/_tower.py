@@ -140,7 +140,9 @@ class Tower:
             for tensor in (item for item in inputs if isinstance(item, Tensor)):
                 self.random.include(tensor.device)
         self._ranks.before_forward()
-        random, began = self.random.checkpoint(self._is_in_order and batch.index > 2), clock()
+        # Replays in order carry the generators on from the first ones, and need no checkpoint.
+        follows_on = self._is_in_order and batch.index > 2 and not self.random.reseeds_cudnn
+        random, began = [] if follows_on else self.random.checkpoint(), clock()
         self.first_calls[batch] = FirstCall(random, began)
         outputs = self._call(batch, inputs, mode)
         # A graph with a new number of nodes took another path. The second micro-batch's graph is

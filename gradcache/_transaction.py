@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from gradcache._cleanup import finally_do, notes
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Snapshot, State
@@ -27,6 +28,7 @@ class Transaction:
     def roll_back(self) -> None:
         self.gradients.restore()
         self._opening.restore()
+        self._state.random.settle()
 
 
 @contextmanager
@@ -41,19 +43,24 @@ def open_transaction(
 
     The gradients of `watched` leaves are added to. Those of `diverted` leaves start from nothing.
     """
-    transaction = None
-    with ranks.suspending_wrappers(), cudagraphs.marking_steps():
-        try:
-            with ranks.sharing_errors():  # These copies can run out of memory.
-                transaction = Transaction(state)
-                transaction.gradients.divert(diverted)
-                transaction.gradients.watch(watched)
-            if torch.is_grad_enabled():  # What autocast cached under `no_grad` may have no graph.
-                torch.clear_autocast_cache()
-            yield transaction
-        except BaseException:
-            undo = True
-            raise
-        finally:
-            if undo and transaction is not None:
-                transaction.roll_back()
+    rollbacks, is_done = notes.rollbacks, False
+    opened: list[Transaction] = []
+
+    def close() -> None:
+        # One that took effect stays among the rollbacks, until the entry point has returned.
+        if opened and (undo or not is_done):
+            opened[0].roll_back()
+            if opened[0].roll_back in rollbacks:
+                rollbacks.remove(opened[0].roll_back)
+        state.random.settle()
+
+    with ranks.suspending_wrappers(), cudagraphs.marking_steps(), finally_do(close):
+        with ranks.sharing_errors():  # These copies can run out of memory.
+            opened.append(transaction := Transaction(state))
+            rollbacks.append(transaction.roll_back)
+            transaction.gradients.divert(diverted)
+            transaction.gradients.watch(watched)
+        if torch.is_grad_enabled():  # What autocast cached under `no_grad` may have no graph.
+            torch.clear_autocast_cache()
+        yield transaction
+        is_done = True

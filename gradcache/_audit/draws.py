@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from gradcache._random import Randomness
+from gradcache._torch.modes import FunctionMode
 
 _UNIFORM, _NORMAL = 0.6, 0.3  # Not the middle, where noise would cancel.
 _MOST = 2_000  # Draws. A model may be drawing again until it likes the result.
@@ -17,7 +17,7 @@ _ATTENTIONS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward"
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
-class FixedDraws(TorchFunctionMode):
+class FixedDraws(FunctionMode):
     """Dropout drops nothing, and other draws are constants. One that is not listed stays random."""
 
     def __init__(self, random: Randomness) -> None:

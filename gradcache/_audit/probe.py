@@ -1,9 +1,9 @@
 """Makes the audit's calls of the model, which leave no trace."""
 
-import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradcache import _tree
 from gradcache._audit.draws import FixedDraws
 from gradcache._audit.stillness import CannotAudit, Stillness
+from gradcache._cleanup import finally_do
 from gradcache._model.graphs import Graph
 from gradcache._precision import Precision, without_autocast, without_cast_cache
 from gradcache._random import RandomState
@@ -23,10 +24,12 @@ from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Preserved, State
 from gradcache._torch.autograd import (
     clock,
+    hooked,
     result_shape,
     run_backward,
     took_batch_statistics,
 )
+from gradcache._torch.compiling import eagerly
 from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of, power_iteration_vectors
 from gradcache._torch.tensors import (
     as_plain_tensors,
@@ -125,8 +128,7 @@ class Probe:
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[Preserved]:
         with ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # New shapes must not make it compile again.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(eagerly())  # New shapes must not make it compile again.
             stack.enter_context(alone())
             stack.enter_context(without_cast_cache())
             stack.enter_context(_diverted([x for x in self._weights if x.requires_grad]))
@@ -146,7 +148,7 @@ class Probe:
         }
         in_lockstep = self._ranks.in_lockstep
         mode = Stillness(self._scales, self._weights, owned, self._held, draws, in_lockstep)
-        try:
+        with finally_do(mode.undo_writes):
             with torch.set_grad_enabled(with_graph and tower.is_training):
                 began = clock()
                 items, structure = tower.extra_call(batch, mode)
@@ -163,8 +165,6 @@ class Probe:
             if grads is not None and self.can_differentiate:
                 pairs = [(items[place], grads[place]) for place in result.trainable & grads.keys()]
                 result.gradient = self._sketch(pairs, graph, mode)
-        finally:
-            mode.undo_writes()
         return result
 
     def _describe(
@@ -201,7 +201,7 @@ class Probe:
         with ExitStack() as stack:
             stack.enter_context(_diverted(list(set(graph.leaves) - set(weights))))
             for index, weight in enumerate(weights):
-                stack.callback(weight.register_hook(lambda g, i=index: take(i, g)).remove)
+                stack.enter_context(hooked(weight, partial(take, index)))
             # From edges, because torch would leave the mode for a call that names tensors.
             roots: list[Any] = [get_gradient_edge(root) for root, _ in pairs]
             leaves: list[Any] = [get_gradient_edge(weight) for weight in weights]
@@ -230,8 +230,6 @@ def _fold(grad: Tensor) -> Tensor:
 def _diverted(leaves: list[Tensor]) -> Iterator[None]:
     """In here, these leaves have no gradient and no hooks."""
     gradients = Gradients()
-    try:
+    with finally_do(gradients.restore):
         gradients.divert(leaves)
         yield
-    finally:
-        gradients.restore()

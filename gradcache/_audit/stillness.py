@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 
 from gradcache._audit.draws import FixedDraws
 from gradcache._batchnorm.recorded.tape import substitute, tensors_in
 from gradcache._batchnorm.site import Call
 from gradcache._state.buffers import Slot, TensorCopies
+from gradcache._torch.modes import FunctionMode
 from gradcache._torch.modules import buffer_table
 from gradcache._torch.tensors import as_plain_tensors, base, is_dense, storage_key
 
@@ -35,7 +35,7 @@ class Statistics(NamedTuple):
     scale: Tensor  # The layer's mean square, over all channels.
 
 
-class Stillness(TorchFunctionMode):
+class Stillness(FunctionMode):
     """Surrounds one call and its backward pass, and notes what the call does.
 
     Args:
@@ -77,7 +77,8 @@ class Stillness(TorchFunctionMode):
 
     def undo_writes(self) -> None:
         while self._written:
-            self._written.pop().restore()
+            self._written[-1].restore()
+            self._written.pop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from gradcache._cleanup import finally_do
 from gradcache._torch.tensors import is_dense, is_freed
 
 _SCALE = 0.3  # Of an ordinary initialisation, so that the model stays as stable as it is.
@@ -21,13 +22,10 @@ def without_zero_weights(model: nn.Module) -> Iterator[None]:
     """It writes through `.data`, so that graphs which hold these weights stay valid."""
     zeros = [x.data for name, x in model.named_parameters() if _hides_its_input(name, x)]
     generator = torch.Generator().manual_seed(0)
-    try:
+    with finally_do(lambda: [weight.zero_() for weight in zeros]):
         for weight in zeros:
             _fill(weight, generator)
         yield
-    finally:
-        for weight in zeros:
-            weight.zero_()
 
 
 def _hides_its_input(name: str, weight: Tensor) -> bool:

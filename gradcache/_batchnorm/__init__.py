@@ -11,7 +11,6 @@ schedules, the routes, bring all micro-batches to a call together. A step takes 
 - `sweeps` runs the model from the start for each call. It is slow, and takes any model.
 """
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -40,6 +39,7 @@ from gradcache._ranks.communicator import Retry
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.snapshot import Snapshot
 from gradcache._state.weights import WeightWatch
+from gradcache._torch.compiling import eagerly
 from gradcache._torch.modules import batch_counters, is_compiled
 
 
@@ -156,11 +156,7 @@ class ExactBatchNorm:
     @contextmanager
     def _eagerly(self) -> Iterator[None]:
         """Compiled code would hide the calls. Counters of batches move once, like statistics."""
-        may_be_compiled = "torch._dynamo" in sys.modules
-        with (
-            self._tower.advancing_once(batch_counters(self._tower.modules)),
-            torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
-        ):
+        with self._tower.advancing_once(batch_counters(self._tower.modules)), eagerly():
             yield
 
 

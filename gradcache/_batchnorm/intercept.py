@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gradcache._batchnorm.refusals import MICRO
 from gradcache._batchnorm.site import Call, Site
@@ -15,6 +14,7 @@ from gradcache._encoder import Encoder
 from gradcache._errors import InexactError, callers_line
 from gradcache._inputs.reader import MicroBatch
 from gradcache._ranks.communicator import Communicator
+from gradcache._torch.modes import FunctionMode
 from gradcache._torch.modules import BatchNorm, buffers_of
 from gradcache._torch.tensors import base
 
@@ -106,7 +106,7 @@ class Sites(dict[tuple[Layer, int], Site]):
         return self._is_local[ordinal]
 
 
-class Intercept(TorchFunctionMode):
+class Intercept(FunctionMode):
     """For one call of the model: its BatchNorm calls go to `handler`."""
 
     def __init__(self, sites: Sites, batch: MicroBatch, handler: Handler) -> None:

@@ -99,8 +99,9 @@ class Gradients:
 
     def _reattach_hooks(self) -> None:
         while self._hooks:
-            hooks, saved = self._hooks.pop()
+            hooks, saved = self._hooks[-1]
             hooks.update(saved)
+            self._hooks.pop()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from gradcache import _tree
+from gradcache._cleanup import finally_do
 from gradcache._model.inventory import Inventory
 from gradcache._precision import autocast_dtype
 from gradcache._random import Randomness
@@ -35,10 +36,8 @@ class State:
     @contextmanager
     def preserved(self) -> Iterator["Preserved"]:
         before = Preserved(self)
-        try:
+        with finally_do(before.restore):
             yield before
-        finally:
-            before.restore()
 
 
 class Preserved:
@@ -64,8 +63,10 @@ class Preserved:
     def restore(self) -> None:
         self.snapshot.restore()
         for module in self.changed_modules():
-            vars(module).clear()
-            vars(module).update(self._attributes[module])
+            saved = self._attributes[module]
+            vars(module).update(saved)
+            for name in vars(module).keys() - saved.keys():
+                del vars(module)[name]
         for items, length, start in self._lists:
             if _has_new_tensor(items[length:] + items[:_MOST_COPIED], start):
                 items[:] = start + items[len(start) : length]
@@ -118,11 +119,9 @@ class Settings:
 @contextmanager
 def in_modes(modes: Modes) -> Iterator[None]:
     before = _modes_of(modes)
-    try:
+    with finally_do(lambda: _set_modes(before)):
         _set_modes({module: modes[module] for module in before})
         yield
-    finally:
-        _set_modes(before)
 
 
 def _modes_of(modules: Iterable[nn.Module]) -> Modes:

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from gradcache._cleanup import finally_do
 
 # Autograd numbers the nodes that a thread makes. The clock shows the number of the next one.
 clock: Callable[[], int] = torch.autograd._get_sequence_nr
@@ -34,6 +36,20 @@ def took_batch_statistics(node: Any) -> bool:
 def hook_tables(leaf: Tensor) -> list[dict[int, Any]]:
     """The dictionaries in which autograd looks for this leaf's hooks, unless they are empty."""
     return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+
+
+@contextmanager
+def hooked(leaf: Tensor, hook: Callable[[Tensor], Any]) -> Iterator[None]:
+    """In here, the leaf has this hook."""
+
+    def remove() -> None:
+        table = leaf._backward_hooks or {}
+        for key in [key for key in table if table[key] is hook]:
+            del table[key]
+
+    with finally_do(remove):
+        leaf.register_hook(hook)
+        yield
 
 
 def run_backward(

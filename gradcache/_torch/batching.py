@@ -2,12 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradcache._cleanup import SharedSetting, finally_do
+
 _functorch: Any = torch._C._functorch
+# For an operation that it cannot stack, torch would fall back on a loop, and warn.
+_NO_LOOPS = SharedSetting(
+    _functorch._is_vmap_fallback_enabled, _functorch._set_vmap_fallback_enabled, False
+)
 
 
 class Stack(NamedTuple):
@@ -26,14 +33,10 @@ class Stack(NamedTuple):
 @contextmanager
 def stacking(width: int) -> Iterator[Stack]:
     """An operation that draws random numbers, or that torch cannot stack, raises an error."""
-    loops = _functorch._is_vmap_fallback_enabled()
-    level = _functorch._vmap_increment_nesting(width, "error")
-    try:
-        _functorch._set_vmap_fallback_enabled(False)  # The loop that it falls back to also warns.
-        yield Stack(level, width)
-    finally:
-        _functorch._set_vmap_fallback_enabled(loops)
-        _functorch._vmap_decrement_nesting()
+    depth = _functorch.get_dynamic_layer_stack_depth()
+    leave = partial(_functorch.pop_dynamic_layer_stack_and_undo_to_depth, depth)
+    with _NO_LOOPS.held(), finally_do(leave):
+        yield Stack(_functorch._vmap_increment_nesting(width, "error"), width)
 
 
 def reshaped_result(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

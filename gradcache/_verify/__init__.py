@@ -10,6 +10,7 @@ from torch import Tensor
 from gradcache._arguments import Arguments
 from gradcache._audit.draws import FixedDraws
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
+from gradcache._guard import guarded
 from gradcache._options import Models, Options
 from gradcache._precision import tolerance
 from gradcache._ranks.communicator import alone
@@ -79,6 +80,10 @@ def verify(
     True
     """
     arguments = Arguments(model, batches, loss_fn, Options.of(options))
+    return guarded(_verify_alone, arguments, whole)
+
+
+def _verify_alone(arguments: Arguments, whole: Any) -> Report:
     with alone(), arguments.explaining_slips():
         return _verify(Trial(arguments, whole))
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from gradcache._cleanup import finally_do
 from gradcache._torch.modules import parameter_table
 
 
@@ -20,11 +22,11 @@ def converted(modules: list[nn.Module], leaves: list[Tensor]) -> Iterator[list[T
         buffers = (buffer for module in modules for buffer in module.buffers(recurse=False))
         for tensor in {*leaves, *buffers}.difference(stand_ins):
             if tensor.is_leaf:
-                stack.callback(setattr, tensor, "grad", tensor.grad)
+                stack.enter_context(finally_do(partial(setattr, tensor, "grad", tensor.grad)))
                 tensor.grad = None
-            stack.callback(setattr, tensor, "data", tensor.data)
+            stack.enter_context(finally_do(partial(setattr, tensor, "data", tensor.data)))
             tensor.data = double(tensor.data)
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.enter_context(finally_do(partial(torch.set_default_dtype, torch.get_default_dtype())))
         torch.set_default_dtype(torch.float64)
         yield [stand_ins.get(leaf, leaf) for leaf in leaves]
 
@@ -37,7 +39,9 @@ def _replace_parameters(modules: list[nn.Module], stack: ExitStack) -> dict[Tens
                 if parameter not in stand_ins:
                     values = double(parameter.detach())
                     stand_ins[parameter] = nn.Parameter(values, parameter.requires_grad)
-                stack.callback(parameter_table(module).__setitem__, name, parameter)
+                stack.enter_context(
+                    finally_do(partial(parameter_table(module).__setitem__, name, parameter))
+                )
                 parameter_table(module)[name] = stand_ins[parameter]
     return stand_ins
 

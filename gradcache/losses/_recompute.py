@@ -53,6 +53,7 @@ def _rewound(random: Randomness, start: RandomState) -> Iterator[None]:
         yield
     finally:
         random.restore(current)
+        random.settle()
 
 
 def _require_same(first: Tensor, again: Tensor, name: str) -> None:

@@ -13,8 +13,8 @@ from tests.benchmarks.harness import DEVICE, hardware
 JOBS = {  # Each with its rounds on a CPU. An accelerator is quick enough for more.
     "large-samples": (engine.large_samples, 11),
     "resnet": (engine.resnet, 7),
-    "resnets": (batchnorm.resnets, 5),
-    "unrecorded": (batchnorm.unrecorded, 5),
+    "resnets": (batchnorm.resnets, 3),
+    "unrecorded": (batchnorm.unrecorded, 3),
     "densenet": (batchnorm.densenet, 1),
     "minilm": (text.minilm, 2),
     "memory": (text.memory, 3),

@@ -13,11 +13,13 @@ from torch import Tensor
 from gradcache._batchnorm.lanes.paging import Pager
 from gradcache._batchnorm.lanes.threads import Coroutine
 from gradcache._batchnorm.site import Site
+from gradcache._cleanup import finally_do
 from gradcache._inputs.reader import MicroBatch
 from gradcache._memory.stash import Stash, Stored
 from gradcache._ranks.communicator import Retry
-from gradcache._torch.modes import DispatchMode, ThreadSettings, is_mutable, run_below_autograd
+from gradcache._torch.modes import DispatchMode, is_mutable, run_below_autograd
 from gradcache._torch.tensors import outside_modes, storage_key
+from gradcache._torch.threads import ThreadSettings
 
 T = TypeVar("T")
 _LARGE = 2**16  # Elements. On a CPU, less is done sooner than it is handed over.
@@ -152,19 +154,13 @@ def crew(
     settings = ThreadSettings(device_type)
     away: dict[int, Callable[[], Any]] = {}
     lanes = [Lane(batch, work, settings, stash, away) for batch in batches]
-    try:
+    with finally_do(partial(_disband, lanes)):
         try:
             for lane in lanes:
                 lane.coroutine.start()
         except RuntimeError as error:
             raise CannotTakeTurns(f"{len(lanes)} threads could not be started ({error})") from None
         yield lanes
-    finally:
-        try:
-            _disband(lanes)
-        except KeyboardInterrupt:
-            _disband(lanes)
-            raise
 
 
 def _disband(lanes: list[Lane]) -> None:

@@ -1,7 +1,6 @@
 """The lanes' first pass, which finds the batch's statistics at every BatchNorm call."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -17,6 +16,7 @@ from gradcache._batchnorm.lanes.scratch import Scratch, Values
 from gradcache._batchnorm.pooling import PooledTooEarly, Pooling
 from gradcache._batchnorm.refusals import refusing_derivatives
 from gradcache._batchnorm.site import Call, Site
+from gradcache._cleanup import finally_do
 from gradcache._errors import origin_of
 from gradcache._memory.stash import in_units
 from gradcache._random import RandomState
@@ -96,8 +96,9 @@ class Statistics:
         tower, stash = self._tower, self._allowance.stash
         self._dropped = Dropped(storages_of((*self._weights, *buffers_of(tower.modules))))
         self._calls: dict[Site, Call] = {}
+        scratch = Scratch(tower.encoder.inventory)
         with (
-            closing(Scratch(tower.encoder.inventory)) as scratch,
+            finally_do(scratch.close),
             crew(tower.batches, self._forward, stash, tower.encoder.device_type) as lanes,
         ):
             for site in tower.track(self._rounds(lanes, scratch), "statistics", (), "layer"):

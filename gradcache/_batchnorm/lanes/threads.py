@@ -7,6 +7,8 @@ from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
+from gradcache._threads import OWN_THREADS
+
 T = TypeVar("T")
 
 
@@ -30,7 +32,7 @@ class Coroutine:
         self._to_caller: SimpleQueue[Callable[[], Any] | _Outcome] = SimpleQueue()
         arguments = self._run, function
         self._thread = threading.Thread(target=copy_context().run, args=arguments, daemon=True)
-        self._thread.name = "gradcache"
+        self._thread.name = OWN_THREADS
 
     def start(self) -> None:
         self._thread.start()
