@@ -19,6 +19,7 @@ CAUSES = """Likely causes:
 - Python state that each forward changes, such as a call counter or a growing cache. Keep it in a \
 registered buffer, or change it between steps.
 - A random generator that gradcache cannot reach. Make it an attribute of a module.
+- Another thread that draws from the same generator as the model. Give it one of its own.
 - A parameter that the forward writes to. Update it between steps.
 - A loader that reuses one tensor for every micro-batch. Yield a new tensor each time.
 - torch.compile reached its recompile limit and drew other dropout masks eagerly. Raise \

@@ -81,7 +81,9 @@ def assert_every_interrupt_is_undone(run, has_norm, share, keeps_forward=False):
     draws_after, untouched, draws_before = draws(), make(has_norm)[0], draws()
     first = {place: at for at, place in reversed(list(enumerate(counter.places, 1)))}
     last = {place: at for at, place in enumerate(counter.places, 1)}
-    instants = sorted({*first.values(), *last.values()})
+    # After our last call, autograd delivers a cached loss's gradients as it does any others.
+    end = max(at for place, at in last.items() if "/gradcache/" in place[0].co_filename)
+    instants = sorted(at for at in {*first.values(), *last.values()} if at <= end)
     before, interrupted = process(), 0
     for at in random.Random(0).sample(instants, int(share * len(instants))):
         (model, batches), interrupt = make(has_norm), Interrupt(at)

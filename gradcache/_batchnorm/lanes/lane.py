@@ -159,6 +159,8 @@ def crew(
             for lane in lanes:
                 lane.coroutine.start()
         except RuntimeError as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # It upset the wait for the start.
+                raise error.__context__ from None
             raise CannotTakeTurns(f"{len(lanes)} threads could not be started ({error})") from None
         yield lanes
 

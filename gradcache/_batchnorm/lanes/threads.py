@@ -1,6 +1,7 @@
 """A function that runs in a thread of its own, and only while its caller waits for it."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
@@ -27,7 +28,7 @@ class Coroutine:
     """The caller uses `resume` and `stop`. The function, in its thread, uses `pause` and `ask`."""
 
     def __init__(self, function: Callable[[], None]) -> None:
-        self.is_done = self._is_stopping = self._has_unwound = False
+        self.is_done = self._is_starting = self._is_stopping = self._has_unwound = False
         self._to_thread: SimpleQueue[_Outcome] = SimpleQueue()
         self._to_caller: SimpleQueue[Callable[[], Any] | _Outcome] = SimpleQueue()
         arguments = self._run, function
@@ -35,7 +36,9 @@ class Coroutine:
         self._thread.name = OWN_THREADS
 
     def start(self) -> None:
+        self._is_starting = True
         self._thread.start()
+        self._is_starting = False
 
     def resume(self) -> None:
         """Run until it pauses or ends, and raise what it raises."""
@@ -57,6 +60,9 @@ class Coroutine:
         """Unwind it at its next pause or request. Returns whether it ended within `patience`."""
         self._is_stopping = True
         self._to_thread.put(_Outcome())
+        while self._is_starting and not (self.is_done or self._thread.is_alive()):
+            self._is_starting = self._thread in threading.enumerate()  # Its start was interrupted.
+            time.sleep(0.001)
         with suppress(RuntimeError):  # It was never started.
             self._thread.join(patience)
         return not self._thread.is_alive()
