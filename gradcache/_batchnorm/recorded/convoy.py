@@ -70,16 +70,16 @@ class Convoy:
         segment, earlier = self.plan.segments[index], set(self._grads)
 
         def run(piece: Piece) -> tuple[Tensors, tuple[list[Any], list[Tensor]]]:
-            fetched = {value: self._values[value] for value in visit.fetches}
-            grads = (
-                self._gradients(segment, piece, lambda v: fetched[v].read(piece)) if fetched else {}
-            )
+            grads = None
+            if visit.fetches:  # Before the segment runs, so that what is fetched is gone by then.
+                grads = self._gradients(segment, piece, lambda v: self._values[v].read(piece))
             tensors = self._run_chain(visit, piece)
             leaves = _make_leaves(tensors, segment.reads)
-            tensors = self._run(index, piece, tensors, True, skips=bool(fetched))
+            tensors = self._run(index, piece, tensors, True, skips=bool(visit.fetches))
             if segment is self.plan.segments[-1]:
                 return leaves, self._shares(visit, piece, tensors, cache)
-            grads = grads if fetched else self._gradients(segment, piece, tensors.__getitem__)
+            if grads is None:
+                grads = self._gradients(segment, piece, tensors.__getitem__)
             ends = [value for value in grads if tensors[value].requires_grad]
             return leaves, ([get_gradient_edge(tensors[v]) for v in ends], [grads[v] for v in ends])
 

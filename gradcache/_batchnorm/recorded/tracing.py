@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from gradcache._batchnorm.intercept import Sites
-from gradcache._batchnorm.recorded.tape import Recorder, Tape, Untraceable
+from gradcache._batchnorm.recorded.recorder import Recorder
+from gradcache._batchnorm.recorded.tape import Tape, Untraceable
 from gradcache._errors import is_too_large
 from gradcache._inputs import subclasses
 from gradcache._inputs.reader import MicroBatch
