@@ -3,48 +3,19 @@ import random
 
 import pytest
 import torch
-from opacus import PrivacyEngine
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
 
 from gradcache import GradCacheError, split, step
 from gradcache.integrations.opacus import group_step, per_example_step
 from gradcache.losses import CLIPLoss, NTXentLoss
 from tests.support.dense_losses import cosines, symmetric_entropy
 from tests.support.measure import peak_bytes
+from tests.support.privacy import BOUND, QUIET, flat, labelled, private, views
 from tests.support.reference import Apply, assert_close, data, mlp, seed
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Secure RNG", "ignore:Full backward hook", "ignore:Optimal order"
-)
-BOUND = 0.5
-
-
-def private(module, noise=0.0, tensors=None, batch=10, lr=0.1, **options):
-    engine = PrivacyEngine(accountant="rdp")
-    model, optimizer, loader = engine.make_private(
-        module=module,
-        optimizer=torch.optim.SGD(module.parameters(), lr),
-        data_loader=DataLoader(TensorDataset(*tensors or [data(100, 4)]), batch),
-        noise_multiplier=noise,
-        max_grad_norm=BOUND,
-        **options,
-    )
-    return model, optimizer, loader, engine
-
-
-def labelled(model, batch):
-    return model(batch[0]), batch[1]
-
-
-def views(model, batch):
-    return model(batch[0]), model(batch[1])
-
-
-def flat(tensors):
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+pytestmark = QUIET
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
