@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+from opacus.layers import DPLSTM
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
@@ -12,8 +13,17 @@ from gradcache.integrations.opacus import group_step, per_example_step
 from gradcache.losses import CLIPLoss, NTXentLoss
 from tests.support.dense_losses import cosines, symmetric_entropy
 from tests.support.measure import peak_bytes
-from tests.support.privacy import BOUND, QUIET, flat, labelled, private, views
-from tests.support.reference import Apply, assert_close, data, mlp, seed
+from tests.support.privacy import (
+    BOUND,
+    QUIET,
+    clipped,
+    flat,
+    labelled,
+    private,
+    sum_before_noise,
+    views,
+)
+from tests.support.reference import Apply, assert_close, coupled, data, mlp, seed
 
 pytestmark = QUIET
 
@@ -42,6 +52,57 @@ def test_per_example_equals_opacuss_own_large_step(reduction, noise, size):
         assert_close(loss.double(), expected.detach().nan_to_num(), 1e-9)
     assert ours[3].accountant.history == theirs[3].accountant.history == [(noise, 0.1, 4)]
     assert not noise or ours[3].get_epsilon(1e-5) == theirs[3].get_epsilon(1e-5)
+
+
+def with_positions(m, ids):
+    return (m.words(ids) + m.places(torch.arange(ids.shape[1])[None])).mean(1)
+
+
+def convolutional():
+    return nn.Sequential(nn.Conv1d(5, 4, 2), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(12, 3))
+
+
+@pytest.mark.filterwarnings("error::gradcache.GradCacheWarning")
+@pytest.mark.parametrize(
+    ("build", "size"),
+    [
+        (convolutional, 4),
+        (lambda: Apply(lambda m, x: m.rnn(x)[0][:, -1], rnn=DPLSTM(4, 3, batch_first=True)), 4),
+        # Opacus has no rule for this layer, and uses functorch.
+        (lambda: nn.Sequential(Apply(lambda m, x: x.mean(1) * m.w, w=nn.Parameter(data(4)))), 4),
+        # One row of positions serves all examples, which is right for one example at a time.
+        (
+            lambda: Apply(
+                lambda m, x: with_positions(m, x.argmax(2)),
+                words=nn.Embedding(4, 3),
+                places=nn.Embedding(5, 3),
+            ),
+            1,
+        ),
+    ],
+)
+def test_per_example_is_the_sum_of_clipped_gradients_for_other_layers(build, size):
+    module, x, y = build().double(), data(13, 5, 4), torch.arange(13) % 3
+    model, optimizer, *_ = private(copy.deepcopy(module))
+    per_example_step(model, (x, y), F.cross_entropy, optimizer, micro_batch=size, forward=labelled)
+    expected = sum(clipped(F.cross_entropy(module(x[[i]]), y[[i]]), module) for i in range(13))
+    assert_close(sum_before_noise(optimizer), expected)
+
+
+@pytest.mark.filterwarnings("error::gradcache.GradCacheWarning")
+def test_a_batch_of_graphs_is_cut_into_groups():
+    geometric = pytest.importorskip("torch_geometric")
+    collate = geometric.data.Batch.from_data_list
+
+    def pooled(model, graphs):
+        return geometric.nn.global_add_pool(model(graphs.x), graphs.batch)
+
+    module, graphs = mlp(), [geometric.data.Data(x=data(1 + i % 3, 4)) for i in range(9)]
+    model, optimizer, *_ = private(copy.deepcopy(module))
+    options = {"groups": 2, "micro_batch": 2, "assignment": torch.arange(9) % 2, "forward": pooled}
+    group_step(model, collate(graphs), coupled, optimizer, **options)
+    expected = sum(clipped(coupled(pooled(module, collate(graphs[i::2]))), module) for i in (0, 1))
+    assert_close(sum_before_noise(optimizer), expected)
 
 
 def test_per_example_memory_is_flat():

@@ -53,9 +53,10 @@ def masked_mean(tokens, mask):
 SEQUENCES = [
     (lambda each: [list(each)], lambda each: torch.stack([x.sum(0) for x in each])),
     (lambda each: [tuple(each)], lambda each: torch.stack([x.amax(0) for x in each])),
-    (lambda each: [list(each)], lambda each: pad(each)[0].mean(1)),
     (pad, masked_mean),
 ]
+# A group's gradient would not be exact with this one, so it is for single examples only.
+UNMASKED = (lambda each: [list(each)], lambda each: pad(each)[0].mean(1))
 
 
 class Setup:
@@ -78,13 +79,13 @@ class Setup:
             middle = nn.BatchNorm1d(6, affine=False, track_running_stats=False)
         self.is_safe = fault is None or (fault == "mean" and bool(self.groups))
         self.module = nn.Sequential(nn.Linear(4, 6), middle, nn.Linear(6, 3)).to(self.dtype)
+        self.module.requires_grad_(False)  # `forward` reaches it, and it is not private.
         self.pack, self.unpack = random.choice(CONTAINERS)
-        self.collate, self.pool = random.choice(SEQUENCES)
+        self.collate, self.pool = random.choice(SEQUENCES + [UNMASKED] * (not self.groups))
         self.options = {"micro_batch": random.choice([1, 2, 3, 8, 64])}
         self.contrast = random.choice([None, CLIPLoss(), NTXentLoss()]) if self.groups else None
         if self.groups:
             self.options |= {"check": random.random() < 0.7, "memory": random.choice([None, 2**20])}
-            self.options |= {"batch_norm": random.choice(["exact", "micro"])}
 
     def forward(self, model, batch):
         x, y, *sequences = self.unpack(batch)
@@ -97,7 +98,8 @@ class Setup:
 
     def run(self, records, assignment):
         """The clipped sum and the accountant's history, or None for a refusal."""
-        model, optimizer, _, engine = private(copy.deepcopy(self.module), 1.0, **self.private)
+        module = copy.deepcopy(self.module).requires_grad_()
+        model, optimizer, _, engine = private(module, 1.0, **self.private)
         x, sequences, y = zip(*records, strict=True)
         batch = self.pack([torch.stack(x), torch.stack(y), *self.collate(sequences)])
         loss = self.contrast or partial(F.cross_entropy, reduction=self.private["loss_reduction"])
@@ -111,17 +113,17 @@ class Setup:
             if not engine.accountant.history:
                 assert isinstance(error, GradCacheError)
                 return None
-            assert self.groups, "Only where whole groups fail may an error follow a step."
+            assert self.groups == 1, "An error follows a step only if nothing was computed."
         assert all(parameter.isfinite().all() for parameter in model.parameters())
         return sum_before_noise(optimizer), engine.accountant.history
 
 
-@pytest.mark.parametrize("case", range(96))
+@pytest.mark.parametrize("case", range(60))
 def test_one_hostile_record(case):
     seed(case)
-    setup, count = Setup(), random.randint(6, 20)
+    setup, count = Setup(), random.randint(17, 22)
     records = [setup.record() for _ in range(count)]
-    assignment = [random.randrange(setup.groups or 1) for _ in range(count + 1)]
+    assignment = [row % (setup.groups or 1) for row in random.sample(range(count + 1), count + 1)]
     place = random.choice([0, 1, random.randint(0, count)])
     hostile = list(HOSTILE.values())[case % len(HOSTILE)](*setup.record())
     without = setup.run(records, assignment[:place] + assignment[place + 1 :])

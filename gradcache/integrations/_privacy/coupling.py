@@ -43,7 +43,7 @@ class CouplingTest:
         blocks = list(islice(self._blocks(size), _BLOCKS))
         faults, passes = list[str](), 0
         for block, is_alike in blocks:
-            fault = self._try(block, is_alike)
+            fault = self._try(block, is_alike, size)
             passes += fault == ""
             faults += [fault] if fault else []
             if max(passes, len(faults)) == 2:
@@ -64,25 +64,31 @@ class CouplingTest:
             rest += alike
         yield from ((rest[start : start + 2], False) for start in range(0, len(rest) - 1, 2))
 
-    def _try(self, block: list[int], is_alike: bool) -> str | None:
+    def _try(self, block: list[int], is_alike: bool, size: int) -> str | None:
         """The fault, "" for none, or None if the test could not be made."""
         try:
             is_mixed = self._mixes_outputs(block) if is_alike else None
             if is_mixed:
                 return _MIXED_OUTPUT
             with self._probe.rewinding():
-                result = self._examples.run(block, only_the_first=True)
-            if is_alike and _rows_with_a_gradient(result.gradients) > 1:
-                return _MIXED_GRADIENT
-            return result.coupling or (None if is_mixed is None else "")
+                fault = self._fault_in_backward(block, shares_calls=is_alike and size > 1)
+            return fault or (None if is_mixed is None else "")
         except NotSeparable as error:
-            return str(error) if is_alike else None
+            return str(error)
         except Exception as error:
             if ends_the_step(error):
                 raise
             return None
         finally:
             self._total.forget_pass()
+
+    def _fault_in_backward(self, block: list[int], shares_calls: bool) -> str | None:
+        """Opacus need not keep records apart that will never share a call."""
+        if not shares_calls:
+            self._examples.run(block[:1])
+            return self._examples.loss_coupling(block)
+        result = self._examples.run(block, only_the_first=True)
+        return _MIXED_GRADIENT if _rows_with_a_gradient(result.gradients) > 1 else result.coupling
 
     def _mixes_outputs(self, block: list[int]) -> bool | None:
         """Whether either half's outputs move when the other half is replaced."""

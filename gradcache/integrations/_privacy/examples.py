@@ -71,12 +71,8 @@ class Examples:
 
     def run(self, members: list[int], only_the_first: bool = False) -> Result:
         """One forward and backward pass. With `only_the_first`, the other losses get no weight."""
-        with setting(self._model, hooks_enabled=True):
-            outputs = self._encoder.call_on_copy(self._records.take(members))
-        count, roots = len(members), trainable(outputs)
-        with setting(self._model, hooks_enabled=False):
-            losses, seeds = self._losses.apart(outputs, count)
-            coupling = self._losses.coupling(outputs, losses, seeds) if count > 1 else None
+        count = len(members)
+        roots, seeds, losses, coupling = self._differentiate_loss(members)
         if only_the_first:
             seeds = [_first_row(seed, count) for seed in seeds]
         self._outsiders.note(Graph(roots, since=0).leaves)
@@ -84,6 +80,21 @@ class Examples:
         with setting(self._model, **hooks), without_autocast(self._encoder.device_type):
             torch.autograd.backward(roots, seeds)
         return Result(losses, [_rows(p, count) for p in self._total.parameters], coupling)
+
+    def loss_coupling(self, members: list[int]) -> str | None:
+        """What `run` says of the loss, without a backward pass through the model."""
+        return self._differentiate_loss(members)[-1]
+
+    def _differentiate_loss(
+        self, members: list[int]
+    ) -> tuple[list[Tensor], list[Tensor], Tensor, str | None]:
+        """The trainable outputs, their gradients, the records' losses and any coupling in those."""
+        with setting(self._model, hooks_enabled=True):
+            outputs = self._encoder.call_on_copy(self._records.take(members))
+        with setting(self._model, hooks_enabled=False):
+            losses, seeds = self._losses.apart(outputs, len(members))
+            coupling = self._losses.coupling(outputs, losses, seeds) if len(members) > 1 else None
+        return trainable(outputs), seeds, losses, coupling
 
     def _rearrange_for_a_sum(self, **arguments: Any) -> Any:
         """Opacus undoes a mean by multiplying, whose rounding would depend on the neighbours."""
@@ -109,7 +120,7 @@ def _rows(parameter: Any, count: int) -> Tensor:
     if len(rows) != count:
         raise NotSeparable(
             f"Opacus made {len(rows)} gradients for {count} examples, so an example would be "
-            "clipped in several parts. Give every layer one row for each example. Do not stack "
-            "views along dimension 0: call the model once for each."
+            "clipped in several parts. Give every layer one row for each example, position "
+            "embeddings too. Do not stack views along dimension 0: call the model once for each."
         )
     return rows
