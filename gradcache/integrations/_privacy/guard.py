@@ -1,6 +1,6 @@
 """Surrounds the work on a batch, and refuses whatever would keep data without noise (rule 3)."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gradcache._model.inventory import Inventory
@@ -52,7 +52,7 @@ def guarding(
         outsiders.restore_gradients()
 
 
-def _fingerprint(inventory: Inventory) -> Hashable:
+def _fingerprint(inventory: Inventory) -> tuple[object, ...]:
     """The code, the layers and their modes. A loss that is built anew for each step keeps it."""
     return (
         frozenset(code for code in inventory.switches if not isinstance(code, bool)),

@@ -122,7 +122,7 @@ class Records:
         if _own_count(value, path) is not None:
             return rows.cut(value, self.count, [len(members)], members)[0]
         fields = [self._take(child, place, members) for child, place in _children(value, path)]
-        marked = {list: Parts, tuple: tuple if path == _ROOT else lists.PartTuple}
+        marked: dict[Any, Any] = {list: Parts, tuple: tuple if path == _ROOT else lists.PartTuple}
         keys, _ = _tree.contents_of(value) or ((), ())
         return _tree.build(marked.get(type(value), type(value)), keys, fields)
 
