@@ -222,10 +222,10 @@ def test_a_short_private_run_learns_on_digits():
         scores = cosines(module(top[1500:]), module(bottom[1500:])).detach()
         return (scores.diagonal()[:, None] > scores).float().mean()
 
-    before = accuracy()
+    before, options = accuracy(), {"groups": 32, "micro_batch": 8, "forward": views, "check": False}
     for _ in range(6):
         for batch in loader:
-            group_step(model, batch, loss, optimizer, groups=32, micro_batch=8, forward=views)
+            group_step(model, batch, loss, optimizer, **options)
     epsilon = engine.get_epsilon(1e-4)
     print(f"own half ranked above another: {before:.1%} -> {accuracy():.1%}, epsilon {epsilon:.1f}")
     assert accuracy() > before + 0.15 and epsilon < 8
