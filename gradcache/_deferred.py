@@ -21,7 +21,7 @@ from gradcache._autosize import with_sizes_that_fit
 from gradcache._errors import InexactError, UsageError
 from gradcache._model.graphs import Graph
 from gradcache._options import Models, Options
-from gradcache._state.snapshot import Settings
+from gradcache._state.settings import Settings
 from gradcache._state.weights import WeightWatch
 from gradcache._stepping import take_step
 from gradcache._torch.autograd import after_backward

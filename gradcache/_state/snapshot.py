@@ -1,7 +1,7 @@
 """The state that calling a model can change, besides its gradients, and copies of that state."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from operator import is_not
 
 import torch
@@ -10,7 +10,6 @@ from torch.nn.parameter import is_lazy
 
 from gradcache import _tree
 from gradcache._model.inventory import Inventory
-from gradcache._precision import autocast_dtype
 from gradcache._random import Randomness
 from gradcache._state.buffers import Buffers
 
@@ -92,27 +91,6 @@ class Snapshot:
         self.buffers.restore()
         self._generators.restore(self.random)
         _set_modes(self._modes)
-
-
-class Settings:
-    """What surrounds a call and decides what it computes, for a replay that comes much later."""
-
-    def __init__(self, state: State) -> None:
-        self._autocast = {kind: autocast_dtype(kind) for kind in state.device_types}
-        self._modes = _modes_of(state.modules)
-        self._trainable = {weight: weight.requires_grad for weight in state.weights}
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        with torch.enable_grad(), in_modes(self._modes), ExitStack() as stack:
-            for kind, dtype in self._autocast.items():
-                if torch.amp.is_autocast_available(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
-            for weight, flag in self._trainable.items():  # A GAN's loop unfreezes before backward.
-                if weight.requires_grad != flag:
-                    stack.callback(weight.requires_grad_, weight.requires_grad)
-                    weight.requires_grad_(flag)
-            yield
 
 
 @contextmanager
