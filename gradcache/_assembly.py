@@ -25,6 +25,7 @@ from gradcache._model.batch_statistics import may_use_batch_statistics
 from gradcache._model.graphs import Graph, Survey
 from gradcache._objective import Objective
 from gradcache._parallel import find_ranks, take_inventory
+from gradcache._parallel.fabric import Fabric
 from gradcache._parallel.refusals import refuse_bypassed_wrapper, refuse_replicate
 from gradcache._precision import Precision, autocast_dtype
 from gradcache._ranks.ranks import Ranks
@@ -90,6 +91,7 @@ class Assembly:
             encoder.initialize_lazy_modules(readers[-1])
         inventories = [*(each.inventory for each in encoders), take_inventory(arguments.loss_fn)]
         self.state = state = State(inventories, filter(None, (e.device for e in encoders)))
+        self.ranks.wrappers += Fabric.among(state.modules, self.scaler is not None)
         self.survey, self.weights = Survey(state.weights), WeightWatch(state.weights, state.modules)
         self._check = ReplayCheck(Precision(state.weights, state.modules), options.check)
         findings = self.survey, self.weights, self._check.precision, self.ranks

@@ -1,6 +1,8 @@
 """A Hugging Face `Trainer` whose batches may be larger than the device."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
 
 from gradcache import _tree, cached_loss, split
 from gradcache._arguments import for_each
@@ -15,11 +18,21 @@ from gradcache._errors import InexactError, UsageError
 from gradcache._model.inventory import Inventory
 from gradcache._options import Forwards, Options
 from gradcache._parallel import ddp
+from gradcache._ranks.communicator import alone
 from gradcache.integrations._extras import needs_extra
 
 with needs_extra("transformers"):
     from accelerate.utils import broadcast
     from transformers import Trainer, TrainerCallback
+    from transformers.trainer_pt_utils import find_batch_size
+
+    from gradcache.integrations._dealing import dealing_loader
+    from gradcache.integrations._tails import (
+        Tail,
+        finding_tail,
+        refuse_copies_in_one_batch,
+        refuse_unknown_filling,
+    )
 
 __all__ = ["CachedTrainer"]
 
@@ -56,11 +69,14 @@ class CachedTrainer(Trainer):
             raise UsageError("Say how much fits on the device, with `micro_batch=` or `tokens=`.")
         self._options = {"forward": forward, **(options or {})}
         Options.of(self._options)
+        self._tail: Tail | None = None
+        self._loss_module = loss_fn if isinstance(loss_fn, nn.Module) else nn.Module()
+        self._first_loss: _SavedLoss | None = None
         super().__init__(*args, **kwargs)
         self.loss_fn, self._towers = loss_fn, towers
         self._micro_batch, self._tokens = micro_batch, tokens
         _refuse_unsupported(self)
-        _check_towers(self, towers)
+        _check_towers(self.model, towers)
         # Otherwise a batch with `labels` is not divided by the number of accumulation steps.
         self.model_accepts_loss_kwargs = False
         if towers or forward:  # The model's signature no longer says which columns are used.
@@ -96,20 +112,50 @@ class CachedTrainer(Trainer):
                 )
         return loss
 
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with finding_tail(dataloader, self.accelerator.num_processes) as self._tail:
+                return super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self._tail = None
+
+    @torch.no_grad()
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, **_: Any
     ) -> tuple[Tensor, Any, Tensor | None]:
         """The predictions are the tensors with rows that the loss was given."""
-        with torch.no_grad():
-            if prediction_loss_only:
-                return self.compute_loss(model, inputs), None, None
-            loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+        of_tail = self._loss_of_tail(model, inputs)
+        if prediction_loss_only:
+            return self.compute_loss(model, inputs) if of_tail is None else of_tail, None, None
+        loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+        loss = loss if of_tail is None else of_tail
         rows = len(outputs[0])
         outputs = tuple(output for output in outputs if len(output) == rows)
         labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
         # Without labels the Trainer would not call `compute_metrics`.
         labels = torch.zeros(rows, dtype=torch.long) if labels is None else labels
         return loss, outputs if len(outputs) > 1 else outputs[0], labels.to(loss.device)
+
+    def _loss_of_tail(self, model: nn.Module, inputs: Any) -> Tensor | None:
+        """The loss of the real samples, if this is a short last batch on several ranks."""
+        accelerator, loader = self.accelerator, self.callback_handler.eval_dataloader
+        rank, ranks = accelerator.process_index, accelerator.num_processes
+        if not getattr(loader, "end_of_dataloader", False):
+            return None
+        # The Trainer keeps `remainder` predictions of the last batch, and weights its loss by it.
+        if self._tail is None:
+            refuse_unknown_filling(loader, ranks)
+            if ranks == 1 and loader.remainder == -1:
+                loader.remainder = find_batch_size(inputs) or -1
+            return None
+        loader.remainder = count = len(self._tail.samples)
+        if not count:
+            return None
+        is_too_short = count < ranks  # A rank would have no sample, so each takes all by itself.
+        batch, rows = self._tail.share(0, 1) if is_too_short else self._tail.share(rank, ranks)
+        with alone() if is_too_short else nullcontext():
+            loss = self.compute_loss(model, batch)
+        return loss if is_too_short else accelerator.reduce(loss * (rows / count), "sum")
 
     def _streams(self, batch: Any) -> tuple[Any, Any]:
         """`cached_loss`'s model and batches."""
@@ -130,12 +176,24 @@ class CachedTrainer(Trainer):
 
     # These two keep the batch on the host. The loader and the Trainer would each move all of it.
 
-    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        before, self.accelerator.device_placement = self.accelerator.device_placement, False
+    def _get_dataloader(
+        self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any
+    ) -> Any:
+        accelerator = self.accelerator
+        before, accelerator.device_placement = accelerator.device_placement, False
         try:
-            return super()._get_dataloader(*args, **kwargs)
+            loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
         finally:
-            self.accelerator.device_placement = before
+            accelerator.device_placement = before
+        if isinstance(dataset, IterableDataset) and accelerator.num_processes > 1:
+            reads_once = accelerator.dispatch_batches is None
+            if reads_once or not is_training:
+                loader = dealing_loader(dataset, loader, reads_once, is_training)
+                if (key := kwargs.get("dataloader_key")) in getattr(self, "_eval_dataloaders", {}):
+                    self._eval_dataloaders[key] = loader
+        elif is_training:
+            refuse_copies_in_one_batch(loader)
+        return loader
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         return inputs
@@ -143,16 +201,29 @@ class CachedTrainer(Trainer):
     # The loss's parameters are kept out of the model, so that it is saved as it always is.
 
     def _adopt_loss(self) -> None:
-        self._loss_module = self.loss_fn if isinstance(self.loss_fn, nn.Module) else nn.Module()
         self._loss_module.to(self.args.device)
         broadcast([tensor.detach() for tensor in self._loss_state().values()])
         self.add_callback(_ZeroGradients(self._loss_module))
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """A search for hyperparameters calls this again for each trial."""
+        super().create_accelerator_and_postprocess()
         clip = self.accelerator.clip_grad_norm_
 
         def clip_with_loss(parameters: Iterable[Tensor], *args: Any, **kwargs: Any) -> Tensor:
             return clip([*parameters, *self._loss_parameters()], *args, **kwargs)
 
         self.accelerator.clip_grad_norm_ = clip_with_loss
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        """Each new model starts with the loss that the first call of `train` found."""
+        if not hasattr(self, "loss_fn"):  # The Trainer's own constructor is calling.
+            return super().call_model_init(*args, **kwargs)
+        self._first_loss = self._first_loss or _SavedLoss(self._loss_module, self.model)
+        self._first_loss.restore()
+        model = super().call_model_init(*args, **kwargs)
+        _check_towers(model, self._towers)
+        return model
 
     def _loss_state(self) -> dict[str, Tensor]:
         """The loss's parameters and buffers, less any that are the model's."""
@@ -202,6 +273,27 @@ class CachedTrainer(Trainer):
         self._loss_module.load_state_dict(state, strict=False)
 
 
+class _SavedLoss:
+    """Copies of a loss's parameters, buffers and extra state, less any that are the model's."""
+
+    def __init__(self, loss: nn.Module, model: nn.Module | None) -> None:
+        shared = {*model.modules(), *model.parameters()} if model is not None else set()
+        own = [module for module in loss.modules() if module not in shared]
+        self._parameters = {x: x.detach().clone() for x in loss.parameters() if x not in shared}
+        self._buffers = {module: deepcopy(module._buffers) for module in own}
+        with_extra = (m for m in own if type(m).get_extra_state is not nn.Module.get_extra_state)
+        self._extra = {module: deepcopy(module.get_extra_state()) for module in with_extra}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for parameter, value in self._parameters.items():
+            parameter.copy_(value)
+        for module, buffers in self._buffers.items():
+            module._buffers.update(deepcopy(buffers))  # A queue may have grown since.
+        for module, state in self._extra.items():
+            module.set_extra_state(deepcopy(state))
+
+
 class _ZeroGradients(TrainerCallback):
     """Clears the loss's gradients after each update. The Trainer clears only the model's."""
 
@@ -222,10 +314,10 @@ def _record(
     return loss_fn(*args, **kwargs)
 
 
-def _check_towers(trainer: Trainer, towers: Mapping[str, nn.Module] | None) -> None:
+def _check_towers(model: nn.Module, towers: Mapping[str, nn.Module] | None) -> None:
     if towers is None:
         return
-    parts = list(trainer.model.modules())
+    parts = list(model.modules())
     if not isinstance(towers, Mapping) or any(tower not in parts for tower in towers.values()):
         raise UsageError(
             "`towers` must map keys of the batch to the model or its submodules, as in "

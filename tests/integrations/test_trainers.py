@@ -18,7 +18,8 @@ from tests.support.paths import ROOT
 from tests.support.processes import find_checks
 from tests.support.trainers import fresh, make
 
-MODULES = "tests.integrations.checks_lightning", "tests.integrations.checks_trainer"
+PARTS = "lightning", "fabric", "trainer", "trainer_data"
+MODULES = [f"tests.integrations.checks_{part}" for part in PARTS]
 NAMES = [name for module in MODULES for name in find_checks(module)]
 
 
@@ -89,7 +90,9 @@ def test_a_bert_packed_by_tokens_trains_as_the_full_batch_and_saves_alone(direct
     trainer = CachedTrainer(model, args, None, rows, loss_fn=loss_fn, tokens=12, forward=forward)
     trainer.train()
     trainer.save_model()
-    saved, report = transformers.BertModel.from_pretrained(directory, output_loading_info=True)
+    saved, report = transformers.BertModel.from_pretrained(
+        directory, output_loading_info=True, dtype="auto"
+    )
     assert not report["unexpected_keys"]
     torch.testing.assert_close(saved.state_dict(), plain.state_dict(), atol=1e-9, rtol=0)
 
@@ -160,6 +163,7 @@ def test_other_kinds_of_parallelism_are_refused_at_the_start(directory, target, 
 )
 def test_a_missing_extra_is_named(monkeypatch, extra, module):
     monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setitem(sys.modules, "pytorch_lightning", None)
     with pytest.raises(ImportError, match=rf"gradcache\[{extra}\]") as caught:
         runpy.run_path(ROOT / "gradcache" / "integrations" / f"{extra}.py")
     assert isinstance(caught.value, gradcache.GradCacheError)

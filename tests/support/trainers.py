@@ -47,6 +47,7 @@ def make(directory, world=1, dtype=torch.float64, towers=True, keywords=None, **
         "save_strategy": "no",
         "use_cpu": True,
         "disable_tqdm": True,
+        "report_to": [],
     }
     ours = {
         "loss_fn": loss_fn,
