@@ -5,23 +5,21 @@ work to do there. That work is to scale the loss for float16.
 """
 
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from gradcache._cleanup import SharedSetting
 from gradcache._errors import InexactError
 from gradcache._ranks.wrapper import Wrapper
 
 _PACKAGES = "lightning.fabric", "lightning_fabric"
 # The classes whose part in `fabric.backward` is known: they scale the loss, or do nothing.
 _KNOWN = {"Strategy", "Precision", "MixedPrecision", "FSDPPrecision"}
-
-_lock = threading.Lock()
-_inside: dict[ModuleType, set["Fabric"]] = {}  # The steps, in any thread, that hold Fabric's flag.
 
 
 class Fabric(Wrapper):
@@ -45,21 +43,10 @@ class Fabric(Wrapper):
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """A deferred replay runs in the user's backward pass, which Fabric is right to check."""
-        held = []
-        try:
-            with _lock:
-                for package in [] if self._is_replay else self._packages:
-                    steps = _inside.setdefault(package, set())
-                    if steps or not package._in_fabric_backward:
-                        held.append(package)
-                        steps.add(self)
-                        vars(package)["_in_fabric_backward"] = True
+        with ExitStack() as stack:
+            for package in [] if self._is_replay else self._packages:
+                stack.enter_context(_in_backward(package).held())
             yield
-        finally:
-            with _lock:
-                for package in held:
-                    _inside[package].discard(self)
-                    vars(package)["_in_fabric_backward"] = bool(_inside[package])
 
     def scale(self, loss: Tensor) -> Tensor:
         for strategy in self._strategies:
@@ -78,6 +65,13 @@ class Fabric(Wrapper):
     def defer(self, loss: Tensor) -> Tensor:
         self._is_replay = True
         return loss
+
+
+@cache
+def _in_backward(package: ModuleType) -> SharedSetting:
+    """The flag by which a module's hook knows that it runs in `fabric.backward`."""
+    flag = package, "_in_fabric_backward"
+    return SharedSetting(partial(getattr, *flag), partial(setattr, *flag), True)
 
 
 def _refuse_own_backward(part: Any, *methods: str) -> None:

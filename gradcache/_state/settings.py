@@ -1,11 +1,13 @@
 """What surrounds a first pass, noted so that a deferred replay can have the same."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
+from gradcache._cleanup import finally_do
 from gradcache._precision import autocast_dtype
 from gradcache._state.snapshot import State, in_modes
 from gradcache._torch.settings import ARITHMETIC, COMPILER
@@ -37,12 +39,12 @@ class Settings:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(in_modes(self._modes))
             if (switches := _read_switches()) != self._switches:
-                stack.callback(_write_switches, switches)
+                _at_exit(stack, _write_switches, switches)
                 _write_switches(self._switches)
             if (determinism := torch.get_deterministic_debug_mode()) != self._determinism:
                 # Loops lift this around `backward()` for operations whose backward has no
                 # deterministic kernel. So such kernels are used, but their lack is no error.
-                stack.callback(torch.set_deterministic_debug_mode, determinism)
+                _at_exit(stack, torch.set_deterministic_debug_mode, determinism)
                 torch.set_deterministic_debug_mode("warn")
             for kind, dtype in self._autocast.items():
                 if torch.amp.is_autocast_available(kind):
@@ -50,10 +52,14 @@ class Settings:
                     stack.enter_context(torch.autocast(kind, dtype, is_on, self._caches_casts))
             for weight, flag in self._trainable.items():  # A GAN's loop unfreezes before backward.
                 if weight.requires_grad != flag:
-                    stack.callback(weight.requires_grad_, weight.requires_grad)
+                    _at_exit(stack, weight.requires_grad_, weight.requires_grad)
                     weight.requires_grad_(flag)
             stack.enter_context(self._surroundings.restored())
             yield
+
+
+def _at_exit(stack: ExitStack, set_: Callable[[Any], object], value: Any) -> None:
+    stack.enter_context(finally_do(partial(set_, value)))
 
 
 def _read_switches() -> dict[str, Any]:
