@@ -22,7 +22,7 @@ from gradcache._errors import InexactError, UsageError
 from gradcache._guard import guarded
 from gradcache._model.graphs import Graph
 from gradcache._options import Models, Options
-from gradcache._state.snapshot import Settings
+from gradcache._state.settings import Settings
 from gradcache._state.weights import WeightWatch
 from gradcache._stepping import take_step
 from gradcache._torch.autograd import after_backward
