@@ -59,7 +59,9 @@ class Assembly:
         self._is_deferred, self._options = is_deferred, options
         self._remembers_audit = remembers_audit
         self.scaler = options.scaler if options.scaler and options.scaler.is_enabled() else None
-        self.ranks = find_ranks(model, options.forward, loss_fn, options.pools_statistics)
+        self.ranks = find_ranks(
+            model, options.forward, loss_fn, options.pools_statistics, is_deferred
+        )
         with self.ranks.preparing_wrappers():
             self._build_towers(arguments)
             self._build_schedules(keeps_graphs and self.is_training and not self.ranks.in_lockstep)

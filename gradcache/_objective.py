@@ -9,7 +9,7 @@ from gradcache._audit import Audit
 from gradcache._cache.cache import Cache, columns_of
 from gradcache._cache.layout import Layout
 from gradcache._calling import call_loss
-from gradcache._checks.batch_norm import refuse_local_batch_norm
+from gradcache._checks.batch_norm import refuse_local_batch_norm, refuse_unpooled_batch_norm
 from gradcache._checks.moving_weights import refuse_moving_weights, warn_of_moving_weights
 from gradcache._checks.outputs import OutputCheck
 from gradcache._checks.side_channels import refuse_side_channels
@@ -58,6 +58,8 @@ class Objective:
         with blaming_the_loss():
             loss = call_loss(self.loss_fn, outputs if self.takes_tuple else outputs[0])
         check.conclude(loss)
+        if ranks.span.is_late and self.pools_statistics:
+            refuse_unpooled_batch_norm(tower.encoder.inventory for tower in self.towers)
         if self.towers[0].is_training:
             self._check_graph(loss, began)
         ranks.meet("the loss's gradient")

@@ -1,11 +1,13 @@
 """Refuses batch statistics that a graph shows, and that were not pooled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gradcache._cache.column import Column
 from gradcache._errors import InexactError
+from gradcache._model.batch_statistics import may_use_batch_statistics
 from gradcache._model.graphs import Graph
+from gradcache._model.inventory import Inventory
 from gradcache._torch.autograd import made_at, result_shape, took_batch_statistics
 
 
@@ -33,6 +35,17 @@ def refuse_local_batch_norm(graph: Graph, since: int) -> None:
             )
         seen.add(node)
         pending += [parent for parent, _ in node.next_functions]
+
+
+def refuse_unpooled_batch_norm(models: Iterable[Inventory]) -> None:
+    """For a step that learnt of the other ranks only when its loss communicated."""
+    if any(map(may_use_batch_statistics, models)):
+        raise InexactError(
+            "The loss spans several ranks, but the step could not know that until it called the "
+            "loss, so BatchNorm has seen this rank's rows alone. Pass the wrapper as the model, "
+            "with `forward=` to choose a tower; or use a loss from gradcache.losses that was made "
+            'before the step; or accept batch_norm="micro".'
+        )
 
 
 def _is_all_gather(node: Any) -> bool:

@@ -22,7 +22,7 @@ class DeepSpeed(Wrapper):
     """One DeepSpeed engine."""
 
     def __init__(self, engine: Any) -> None:
-        self._engine = engine
+        self._engine, self.roots = engine, [engine]
         for case, applies in {
             "ZeRO-3, which frees the parameters after each use": (
                 engine.zero_optimization_partition_weights()

@@ -15,6 +15,7 @@ from torch import distributed as dist
 
 from gradcache._errors import InexactError
 from gradcache._model.graphs import Graph, Survey
+from gradcache._parallel.groups import common_group
 from gradcache._ranks.wrapper import Wrapper
 
 _ZERO_2 = "SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2"  # These stay gathered after a forward.
@@ -28,7 +29,7 @@ class FSDP1(Wrapper):
     def __init__(self, units: list[Any], pools_statistics: bool) -> None:
         self._units = units
         inner = {child for unit in units for child in unit.modules() if child is not unit}
-        self._roots = [unit for unit in units if unit not in inner]
+        self.roots: list[Any] = [unit for unit in units if unit not in inner]
         self._handles = [unit._handle for unit in units if unit._handle]
         self._shards = [  # What the optimizer holds.
             shard
@@ -39,7 +40,7 @@ class FSDP1(Wrapper):
         self._totals: dict[Tensor, Tensor] = {}
         self._dtypes: dict[Tensor, torch.dtype] = {}  # Of the gradients, as FSDP makes them.
         self._refuse_unsupported(pools_statistics)
-        self.process_group = self._find_process_group()
+        self.process_group = common_group([_process_group(root) for root in self.roots])
 
     @staticmethod
     def among(modules: list[nn.Module], pools_statistics: bool) -> list[Wrapper]:
@@ -55,7 +56,7 @@ class FSDP1(Wrapper):
                 hasattr(shard, "_in_backward_optimizers") for shard in self._shards
             ),
             "a part of the wrapped model, or a call from inside its forward": any(
-                root._is_root is False or root.training_state.name != "IDLE" for root in self._roots
+                root._is_root is False or root.training_state.name != "IDLE" for root in self.roots
             ),
             "gradients that a plain backward pass under no_sync() has left unreduced": any(
                 flat.grad is not None and flat.grad.shape != flat._sharded_size
@@ -68,17 +69,11 @@ class FSDP1(Wrapper):
                     "FSDP2 (torch.distributed.fsdp.fully_shard)."
                 )
 
-    def _find_process_group(self) -> Any:
-        root = self._roots[0]
-        replicas = getattr(root, "_inter_node_pg", None)
-        if replicas is None:
-            return root.process_group
-        if replicas.size() * root.world_size != dist.get_world_size():
-            raise InexactError("Hybrid sharding must span all ranks. Use FULL_SHARD.")
-        return dist.group.WORLD
-
     def owns(self, leaf: Tensor) -> bool:
         return leaf in self._owned
+
+    def ignores(self, leaf: Tensor) -> bool:
+        return any(leaf in root._ignored_params for root in self.roots)
 
     def check_loss(self, graph: Graph) -> None:
         if any(map(self.owns, graph.leaves)):
@@ -88,7 +83,7 @@ class FSDP1(Wrapper):
             )
 
     def prepare(self) -> None:
-        for root in self._roots:
+        for root in self.roots:
             root.check_is_root()  # It initialises itself.
 
     def check_deferral(self, survey: Survey) -> None:
@@ -104,7 +99,7 @@ class FSDP1(Wrapper):
         """
         from torch.distributed.fsdp._runtime_utils import _post_backward_final_callback
 
-        for root in (root for root in self._roots if root._is_root):
+        for root in (root for root in self.roots if root._is_root):
             for handle in root._all_handles:
                 handle.flat_param._post_backward_called = False
                 handle._training_state = type(handle._training_state).IDLE
@@ -143,6 +138,15 @@ class FSDP1(Wrapper):
         for leaf in self._owned:
             leaf.grad = None
         return grads
+
+
+def _process_group(root: Any) -> Any:
+    replicas = getattr(root, "_inter_node_pg", None)
+    if replicas is None:
+        return root.process_group
+    if replicas.size() * root.world_size != dist.get_world_size():
+        raise InexactError("Hybrid sharding must span all ranks. Use FULL_SHARD.")
+    return dist.group.WORLD
 
 
 def _free(units: Iterable[Any]) -> None:

@@ -15,6 +15,7 @@ from torch import distributed as dist
 
 from gradcache._errors import InexactError
 from gradcache._model.graphs import Graph, Survey
+from gradcache._parallel.groups import common_group
 from gradcache._ranks.wrapper import Wrapper
 from gradcache._torch.modules import hooks_removed
 
@@ -28,14 +29,16 @@ class FSDP2(Wrapper):
         self.in_lockstep = not is_gathered
         self._units, self._modules = units, modules
         inner = {child for unit in units for child in unit.modules() if child is not unit}
-        self._roots = [unit for unit in units if unit not in inner]
+        self.roots: list[Any] = [unit for unit in units if unit not in inner]
         self._groups = [group for unit in units for group in _parameter_groups(unit)]
         if is_gathered and any(group.mp_policy.param_dtype for group in self._groups):
             raise InexactError(
                 "Exact BatchNorm cannot be combined with FSDP's MixedPrecisionPolicy. Use "
                 'autocast, or accept batch_norm="micro".'
             )
-        self.process_group = self._find_process_group()
+        self._inside: set[Tensor] = {x for root in self.roots for x in root.parameters()}
+        meshes = (_widest_mesh(root, units) for root in self.roots)
+        self.process_group = common_group([_process_group(m) for m in meshes if m is not None])
         self.syncs = all(group.reduce_grads for group in self._groups)
 
     @staticmethod
@@ -44,20 +47,16 @@ class FSDP2(Wrapper):
         units = [module for module in modules if fsdp and isinstance(module, fsdp.FSDPModule)]
         return [FSDP2(units, modules, is_gathered)] if any(map(_parameter_groups, units)) else []
 
-    def _find_process_group(self) -> Any:
-        mesh = self._groups[0].mesh_info.mesh
-        if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
-            raise InexactError(
-                "A two-dimensional FSDP mesh must span all ranks. Use a one-dimensional mesh."
-            )
-        return mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
-
     def owns(self, leaf: Tensor) -> bool:
         """Whether this is a shard, or the whole parameter that stands in for it in a forward."""
         parameters = (parameter for group in self._groups for parameter in group.fsdp_params)
         return hasattr(leaf, "device_mesh") or any(
             leaf is getattr(parameter, "_unsharded_param", None) for parameter in parameters
         )
+
+    def ignores(self, leaf: Tensor) -> bool:
+        """FSDP keeps no list of its `ignored_params`: they are those that it has not sharded."""
+        return leaf in self._inside and not self.owns(leaf)
 
     def check_loss(self, graph: Graph) -> None:
         is_read = any(hasattr(leaf, "device_mesh") for leaf in graph.leaves)
@@ -68,14 +67,14 @@ class FSDP2(Wrapper):
             )
 
     def prepare(self) -> None:
-        for root in self._roots:
+        for root in self.roots:
             root._get_fsdp_state()._lazy_init()
         for unit in self._units:
             unit.reshard() if self.in_lockstep else unit.unshard()
 
     def before_loss(self) -> None:
         """Gather the roots' parameters, so that the loss can read one, such as a temperature."""
-        for root in self._roots:
+        for root in self.roots:
             root.unshard()
 
     def check_deferral(self, survey: Survey) -> None:
@@ -87,12 +86,12 @@ class FSDP2(Wrapper):
 
     def after_backward(self) -> None:
         """What FSDP does after a backward pass: scatter the gradients that are left."""
-        for root in self._roots:
+        for root in self.roots:
             root._get_fsdp_state()._root_post_backward_final_callback()
 
     def release(self) -> None:
         """Forget forwards that got no backward, and shard the parameters again."""
-        for root in self._roots:
+        for root in self.roots:
             getattr(root, "reset_iter_state", lambda: None)()
         for unit in self._units:
             unit.reshard()
@@ -104,6 +103,21 @@ class FSDP2(Wrapper):
                 yield
         finally:
             self.release()
+
+
+def _widest_mesh(root: nn.Module, units: list[Any]) -> Any:
+    """The data-parallel mesh. Experts may be sharded over a part of it."""
+    inside = set(root.modules())
+    meshes = [g.mesh_info.mesh for unit in units if unit in inside for g in _parameter_groups(unit)]
+    return max(meshes, key=lambda mesh: mesh.size(), default=None)
+
+
+def _process_group(mesh: Any) -> Any:
+    if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
+        raise InexactError(
+            "A two-dimensional FSDP mesh must span all ranks. Use a one-dimensional mesh."
+        )
+    return mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
 
 
 def _parameter_groups(unit: Any) -> list[Any]:

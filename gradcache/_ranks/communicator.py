@@ -44,6 +44,11 @@ def is_alone() -> bool:
     return _alone.get()
 
 
+def has_other_ranks() -> bool:
+    is_started = dist.is_available() and dist.is_initialized()
+    return is_started and not is_alone() and dist.get_world_size() > 1
+
+
 def is_known_to_all(error: BaseException) -> bool:
     """Whether the other ranks are raising this error too, so that it must not be swallowed."""
     return isinstance(error, dist.DistError) or hasattr(error, _KNOWN_IN)
@@ -67,11 +72,14 @@ class Communicator:
     @staticmethod
     def of(group: Any = None) -> "Communicator | None":
         """`group`, by default all ranks; None if there is only this process."""
-        if not (dist.is_available() and dist.is_initialized()) or is_alone():
+        if not has_other_ranks():
             return None
         # A wrapper may use a copy of the world. Errors and meetings pair up only within one group.
-        group = dist.group.WORLD if group is None or _is_like_world(group) else group
+        group = dist.group.WORLD if group is None or _are_alike(group, dist.group.WORLD) else group
         return Communicator(group) if dist.get_world_size(group) > 1 else None
+
+    def is_like(self, group: Any) -> bool:
+        return _are_alike(group, self.group)
 
     @property
     def device(self) -> torch.device:
@@ -166,10 +174,10 @@ class Communicator:
         return self.known(kind(prefix + message))
 
 
-def _is_like_world(group: Any) -> bool:
-    return group is dist.group.WORLD or (
-        dist.get_process_group_ranks(group) == list(range(dist.get_world_size()))
-        and dist.get_backend_config(group) == dist.get_backend_config()
+def _are_alike(group: Any, other: Any) -> bool:
+    return group is other or (
+        dist.get_process_group_ranks(group) == dist.get_process_group_ranks(other)
+        and dist.get_backend_config(group) == dist.get_backend_config(other)
     )
 
 

@@ -17,6 +17,7 @@ from torch import distributed as dist
 
 from gradcache._errors import UsageError
 from gradcache._ranks.communicator import Communicator
+from gradcache._ranks.span import spanned
 
 
 def gather(tensor: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:
@@ -30,14 +31,15 @@ def gather(tensor: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:
 
     Args:
         tensor: `[rows, ...]`, of any dtype. All ranks must agree in everything but `rows`.
-        group: The ranks to gather from; by default all.
+        group: The ranks to gather from. By default all, and inside a step those over which the
+            model's wrapper averages.
     """
     if group is not None and not is_process_group(group):
         raise UsageError(
             f"`group` must be a process group that this rank belongs to, but got {group!r}. Leave "
             "it out to gather from all ranks."
         )
-    ranks = Communicator.of(group)
+    ranks = spanned(group)
     if ranks is None:
         _check_rows(tensor)
         return tensor

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradcache._ranks import averaging
 from gradcache._ranks.communicator import Communicator, is_alone
+from gradcache._ranks.span import Span
 from gradcache._ranks.wrapper import Wrapper
 from gradcache._state.gradients import Gradients
 from gradcache._torch.tensors import is_distributed, is_freed
@@ -23,16 +24,18 @@ class Ranks:
     `weights` are those that the model and the loss hold, which every rank finds in the same order.
     """
 
-    def __init__(
-        self, wrappers: list[Wrapper], communicator: Communicator | None, weights: list[Tensor]
-    ) -> None:
-        self.wrappers, self.communicator, self._weights = wrappers, communicator, set(weights)
+    def __init__(self, wrappers: list[Wrapper], span: Span | None, weights: list[Tensor]) -> None:
+        self.wrappers, self.span, self._weights = wrappers, span or Span(), set(weights)
         self._lockstep = [wrapper for wrapper in wrappers if wrapper.in_lockstep]
         self.in_lockstep = bool(self._lockstep)
         self._is_alone = is_alone()
         # Messages go through the current device, which a script may have left at 0.
-        kind = communicator.device.type if communicator else "cpu"
+        kind = self.communicator.device.type if self.communicator else "cpu"
         self._device_index = next((x.device.index for x in weights if x.device.type == kind), None)
+
+    @property
+    def communicator(self) -> Communicator | None:
+        return self.span.communicator
 
     def owns(self, leaf: Tensor) -> bool:
         return any(wrapper.owns(leaf) for wrapper in self.wrappers)
@@ -50,9 +53,13 @@ class Ranks:
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
         """An error in here is raised by the other ranks too, at their next `meet`."""
-        shared = self.communicator.sharing_errors() if self.communicator else nullcontext()
-        with torch.accelerator.device_index(self._device_index), shared:
-            yield
+        with torch.accelerator.device_index(self._device_index):
+            try:
+                yield
+            except BaseException:
+                # The ranks are looked up only now, because the loss may have brought them.
+                with self.communicator.sharing_errors() if self.communicator else nullcontext():
+                    raise
 
     @contextmanager
     def all_or_none(self, work: str) -> Iterator[None]:
@@ -69,12 +76,15 @@ class Ranks:
             for wrapper in self.wrappers:
                 on_error.callback(wrapper.release)
                 wrapper.prepare()
+                if self.communicator:
+                    wrapper.synchronize(self.communicator)
             yield
             on_error.pop_all()
 
     @contextmanager
     def suspending_wrappers(self) -> Iterator[None]:
         with torch.accelerator.device_index(self._device_index), ExitStack() as stack:
+            stack.enter_context(self.span.applied())
             for wrapper in self.wrappers:
                 stack.enter_context(wrapper.suspended())
             yield
@@ -125,7 +135,12 @@ class Ranks:
         if not (self.communicator or self.wrappers):
             return []
         wholes = (x for x in leaves if not (self.shards(x) or is_distributed(x) or is_freed(x)))
-        return [leaf for leaf in wholes if leaf.numel()]
+        leaves = [leaf for leaf in wholes if leaf.numel()]
+        ignored = [x for x in leaves if any(wrapper.ignores(x) for wrapper in self.wrappers)]
+        for wrapper in self.wrappers:  # What one wrapper ignores, another may reduce.
+            ignored = ignored and wrapper.not_reduced(ignored, False)
+        own = set(ignored)
+        return [leaf for leaf in leaves if leaf not in own]
 
     def _average_the_rest(self, leaves: list[Tensor], is_spent: bool, more: list[Tensor]) -> None:
         for wrapper in self.wrappers:

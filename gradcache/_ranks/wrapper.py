@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradcache._model.graphs import Graph, Survey
+from gradcache._ranks.communicator import Communicator
 from gradcache._state.gradients import Gradients
 
 
@@ -14,6 +15,7 @@ class Wrapper:
     """An adapter for one wrapper. The defaults do nothing, and methods are in a step's order."""
 
     process_group: Any = None
+    roots: Sequence[nn.Module] = ()  # Its outermost modules.
     syncs = True  # False while the user has switched reduction off, in order to accumulate.
     is_sharded = False  # Whether a rank holds only a part of the parameters that it `owns`.
     in_lockstep = False  # Whether every call communicates, so all ranks must make equally many.
@@ -24,6 +26,13 @@ class Wrapper:
     def owns(self, leaf: Tensor) -> bool:
         """Whether the wrapper stores this leaf or its gradient in a way of its own."""
         return False
+
+    def ignores(self, leaf: Tensor) -> bool:
+        """Whether the user has told the wrapper that each rank has this leaf to itself."""
+        return False
+
+    def synchronize(self, ranks: Communicator) -> None:
+        """Exchange what the wrapper would before a forward, if these ranks are its own."""
 
     def prepare(self) -> None:
         """Put the model in the form that the step will see."""

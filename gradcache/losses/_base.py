@@ -11,6 +11,7 @@ from gradcache._errors import UsageError
 from gradcache._precision import without_autocast
 from gradcache._ranks.communicator import Communicator, SpansRanks
 from gradcache._ranks.gather import is_process_group
+from gradcache._ranks.span import spanned
 from gradcache.losses import _ranks as ranks
 from gradcache.losses import _stripes as stripes
 from gradcache.losses._batch import Batch
@@ -59,8 +60,9 @@ class ContrastiveLoss(nn.Module, SpansRanks):
         normalize: Scale embeddings to unit length, so that scores are cosines.
         tile_size: How many rows are scored at once. It changes memory and speed only.
         distributed: Under `torch.distributed`, the batch is the rows of all ranks, or of this
-            process group. Each must call the loss, and gets the whole batch's. If False, the batch
-            is this rank's rows and nothing is communicated.
+            process group. Inside a step, True means the ranks over which the model's wrapper
+            averages. Each must call the loss, and gets the whole batch's. If False, the batch is
+            this rank's rows and nothing is communicated.
     """
 
     log_scale: nn.Parameter | None
@@ -232,7 +234,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
         """The ranks that this loss spans."""
         if self.distributed is False:
             return None
-        return Communicator.of(None if self.distributed is True else self.distributed)
+        return spanned(None if self.distributed is True else self.distributed)
 
     def _mean(self, batch: Batch) -> Tensor:
         """The mean over anchors; of a batch that is spread over ranks, this rank's share of it."""

@@ -11,13 +11,15 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from gradcache import GradCacheError, cached_loss, gather, split, step, verify
+from gradcache import GradCacheError, gather, split, step, verify
 from gradcache.losses import CLIPLoss
 from tests.support.rank_training import (
     all_used,
     assert_fails_everywhere,
     default_step,
+    deferred,
     dense_clip,
+    pending,
     plain_step,
     shard,
     shares,
@@ -25,15 +27,6 @@ from tests.support.rank_training import (
     whole,
 )
 from tests.support.reference import assert_close, data, seed
-
-
-def pending(model, a, b, size=2):
-    return cached_loss(model, split((a, b), size), CLIPLoss())
-
-
-def deferred(model, a, b, size=2):
-    (loss := pending(model, a, b, size)).backward()
-    return loss.detach()
 
 
 def apart(model, a, b):
@@ -78,6 +71,8 @@ def assert_sequence(rank, world, kinds, dtype=torch.float64, tolerance=1e-9, **o
             module.zero_grad(set_to_none=index % 2 == 0)
         a, b = data(2, total, 4)
         kind(model, a[rows].to(dtype), b[rows].to(dtype))
+        assert model.static_graph == options.get("static_graph", False), kind
+        assert not model.find_unused_parameters
         dense_clip(*twin(a, b)).backward()
         for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
             assert_close(ours.grad.double(), theirs.grad, tolerance, f"{kinds}, {index}")
@@ -90,7 +85,9 @@ def check_every_kind_of_iteration_may_start_or_follow_plain_ones(rank, world):
 
 
 def check_verify_in_float64_leaves_a_float32_wrapper_working(rank, world):
-    assert_sequence(rank, world, [after_verify, default_step, deferred], torch.float32, 1e-4)
+    for static in (False, True):
+        kinds = [after_verify, default_step, deferred]
+        assert_sequence(rank, world, kinds, torch.float32, 1e-4, static_graph=static)
 
 
 def check_a_module_that_made_the_inputs_is_averaged(rank, world):

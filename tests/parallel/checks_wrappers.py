@@ -23,6 +23,7 @@ from tests.support.rank_training import (
     assert_long_bfloat16_sum,
     assert_same_state,
     default_step,
+    deferred,
     dense_clip,
     plain_step,
     shard,
@@ -204,10 +205,6 @@ def check_cached_loss_inside_the_wrappers_forward(rank, world):
 
 
 def check_freezing_and_unfreezing_after_wrapping(rank, world):
-    def deferred(model, a, b):
-        (loss := cached_loss(model, split((a, b), 2), CLIPLoss())).backward()
-        return loss.detach()
-
     for frozen_later in (False, True):
 
         def make(frozen_later=frozen_later):

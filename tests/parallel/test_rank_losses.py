@@ -11,7 +11,7 @@ from tests.support import world
     [
         *world.cases(2, "tests.parallel.checks_losses"),
         *world.cases(3, "tests.parallel.checks_losses"),
-        *world.cases(4, "tests.parallel.checks_ring"),
+        *world.cases(4, "tests.parallel.checks_ring", "tests.parallel.checks_groups"),
     ],
 )
 def test_losses_span_ranks(checks, name):

@@ -8,6 +8,7 @@ from tests.support import world
 from tests.support.reference import coupled, data, mlp
 
 CHECKS = "tests.parallel.checks_"
+SHARING_PROCESSES = "sequences", "ddp", "outside", "lanes"
 WRAPPERS_ON_THREE = "each_|compiled|exact_batch_norm|plain_function|one_reduction"
 
 
@@ -16,7 +17,7 @@ WRAPPERS_ON_THREE = "each_|compiled|exact_batch_norm|plain_function|one_reductio
     ("checks", "name"),
     [
         *world.cases(2, CHECKS + "wrappers"),
-        *world.cases(2, CHECKS + "sequences"),
+        *world.cases(2, *(CHECKS + name for name in SHARING_PROCESSES)),
         *world.cases(2, CHECKS + "fsdp1"),
         *world.cases(2, CHECKS + "deepspeed"),
         *world.cases(3, CHECKS + "wrappers", only=WRAPPERS_ON_THREE),

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn import functional as F
 
-from gradcache import GradCacheError, split, step
+from gradcache import GradCacheError, cached_loss, split, step
 from gradcache.losses import CLIPLoss
 from tests.support.dense_losses import cosines, symmetric_entropy
 from tests.support.reference import assert_close, data, mlp, seed
@@ -70,6 +70,26 @@ def default_step(model, a, b):
 def plain_step(model, a, b):
     (loss := CLIPLoss()(*model(a, b))).backward()
     return loss.detach()
+
+
+def pending(model, a, b, size=2):
+    return cached_loss(model, split((a, b), size), CLIPLoss())
+
+
+def deferred(model, a, b, size=2):
+    (loss := pending(model, a, b, size)).backward()
+    return loss.detach()
+
+
+def backpropagated(*arguments, **options):
+    """`cached_loss`, with the effect of `step`."""
+    (loss := cached_loss(*arguments, **options)).backward()
+    return loss.detach()
+
+
+def assert_same_gradients(module, twin):
+    for (name, ours), theirs in zip(module.named_parameters(), twin.parameters(), strict=True):
+        assert_close(whole(ours.grad), whole(theirs.grad), name=name)
 
 
 def train(
