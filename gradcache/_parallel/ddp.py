@@ -20,8 +20,9 @@ from torch.nn.parallel import DistributedDataParallel
 from gradcache._errors import InexactError
 from gradcache._model.graphs import Survey
 from gradcache._parallel import static_graph
+from gradcache._parallel.buckets import bucketed_parameters, sparse_parameters
 from gradcache._parallel.handover import loss_with_gradients
-from gradcache._ranks.communicator import Communicator
+from gradcache._ranks.communicator import Communicator, is_alone
 from gradcache._ranks.span import members
 from gradcache._ranks.wrapper import Wrapper
 from gradcache._state.gradients import Gradients
@@ -79,6 +80,8 @@ class DDP(Wrapper):
         """Let DDP take over the optimizers that step in the backward pass, as a forward does."""
         if not self._module._lazy_init_ran:
             self._module._lazy_init()
+        if self._is_training and not is_alone():
+            _reducible(self._module)  # It is remembered, while the wrapper has its own reducer.
 
     def synchronize(self, ranks: Communicator) -> None:
         """Broadcast the buffers, unless the enclosing forward has."""
@@ -125,7 +128,7 @@ class DDP(Wrapper):
         self._owes_static_graph = True  # Even if a cached loss set it aside, and was dropped.
         if not (parameters := _reducible(self._module)):
             return
-        sparse = static_graph.sparse_parameters(self._module)
+        sparse = sparse_parameters(self._module)
         for parameter in parameters:
             if parameter.grad is None:
                 zeros = torch.zeros_like(parameter)
@@ -198,7 +201,7 @@ def _as_output(module: DistributedDataParallel, output: Tensor) -> Tensor:
 def _reducible(module: DistributedDataParallel) -> list[Tensor]:
     """The trainable parameters in DDP's buckets; none if it would wait for one frozen since."""
     if module not in _registered:
-        buckets = static_graph.bucketed_parameters(module)
+        buckets = bucketed_parameters(module)
         _registered[module] = [parameter for bucket in buckets for parameter in bucket]
     trainable = [parameter for parameter in _registered[module] if parameter.requires_grad]
     would_wait = len(trainable) < len(_registered[module]) and not module.find_unused_parameters

@@ -14,6 +14,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from gradcache._parallel.buckets import bucketed_parameters, sparse_parameters
+
 
 @dataclass
 class _Original:
@@ -37,6 +39,8 @@ def set_aside(module: Any, is_deferred: bool) -> bool:
     """
     if not module.static_graph:
         return False
+    if set(module.parameters()).isdisjoint(module._module_parameters):
+        return False  # `verify` is working on copies in float64, which the reducer does not see.
     buckets = bucketed_parameters(module)
     parameters = [parameter for bucket in reversed(buckets) for parameter in bucket]
     has_counted, hook = module._static_graph_delay_allreduce_enqueued, _hook_name(module)
@@ -87,16 +91,6 @@ def put_back(module: Any) -> None:
     module.static_graph = True
     del _originals[module]
     stand_in._remove_autograd_hooks()
-
-
-def bucketed_parameters(module: Any) -> list[list[Tensor]]:
-    return [bucket.parameters() for bucket in module.reducer._get_zeros_like_grad_buckets()]
-
-
-def sparse_parameters(module: nn.Module) -> set[Tensor]:
-    """Those of which DDP expects a sparse gradient."""
-    kinds = nn.Embedding, nn.EmbeddingBag
-    return {layer.weight for layer in module.modules() if isinstance(layer, kinds) and layer.sparse}
 
 
 def _are_sparse(module: nn.Module, parameters: list[Tensor]) -> list[bool]:

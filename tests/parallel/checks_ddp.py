@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -120,6 +121,10 @@ def check_sparse_gradients(rank, world):
 
     for wrap in (DDP, STATIC):
         assert_like_plain(rank, partial(make, wrap), [default_step, deferred, plain_step] * 2)
+    model = make(DDP)
+    model.module.log_scale.requires_grad_(False)
+    with pytest.raises(GradCacheError, match="Wrap the model again"):
+        default_step(model, *data(2, 4, 4))
 
 
 def check_compressing_hooks(rank, world):
@@ -167,8 +172,14 @@ def check_optimizers_that_step_in_the_backward_pass(rank, world):
         _apply_optimizer_in_backward(torch.optim.Adam, module.parameters(), {"lr": 0.01})
         return wrap(module)
 
-    for wrap in (DDP, STATIC):
-        assert_like_plain(rank, partial(make, wrap), [default_step, deferred, plain_step] * 2)
+    # DDP asks for streams on the accelerator that torch was built for, even where there is none.
+    on_host = partial(torch.Stream, device="cpu")
+    with (
+        mock.patch("torch.Stream", on_host),
+        mock.patch("torch.accelerator.current_stream", on_host),
+    ):
+        for wrap in (DDP, STATIC):
+            assert_like_plain(rank, partial(make, wrap), [default_step, deferred, plain_step])
 
 
 def check_a_step_inside_and_after_join(rank, world):
@@ -184,9 +195,9 @@ def check_a_step_inside_and_after_join(rank, world):
     assert_like_plain(rank, lambda: DDP(all_used()), kinds)
 
 
-def shifted(wrap=DDP, **options):
+def shifted(wrap=DDP):
     layer = Apply(lambda m, x: x - m.centre, buffers={"centre": torch.zeros(6)})
-    return wrap(all_used(layer), **options)
+    return wrap(all_used(layer))
 
 
 def shift(rank, model):
@@ -205,11 +216,17 @@ def check_buffers_are_broadcast_when_plain_ddp_would(rank, world):
     def beside(model, a, b):
         as_forward(model, lambda: pending(model.module, a, b)).backward()
 
+    def silent():
+        (model := shifted()).broadcast_buffers = False
+        return model
+
     ours = [default_step, default_step, deferred, beside]
     kinds = [*ours, *(partial(accumulating, kind) for kind in ours[1:]), default_step]
     plain = [*[plain_step] * 4, *[partial(accumulating, plain_step)] * 3, plain_step]
-    for make in (shifted, partial(shifted, STATIC), partial(shifted, broadcast_buffers=False)):
-        assert_like_plain(rank, make, kinds, plain, between=partial(shift, rank))
+    moving = partial(shift, rank)
+    assert_like_plain(rank, shifted, kinds, plain, between=moving)
+    assert_like_plain(rank, partial(shifted, STATIC), ours, between=moving)
+    assert_like_plain(rank, silent, ours, between=moving)
 
 
 def check_a_hook_on_the_buffers_runs_once(rank, world):

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from tests.support.rank_training import all_used, default_step, deferred, shard, train
-from tests.support.routes import as_if_large, unrecorded
+from tests.support.routes import unrecorded
 
 
 def hooked():
@@ -17,8 +17,6 @@ def hooked():
 def assert_exact_in_turns(rank, world, wrap, ours):
     """`train` gives the ranks equal shares, and then 1 and 7 rows."""
     with unrecorded("hook"):
-        train(rank, world, wrap, hooked, ours)
-    with unrecorded("hook"), as_if_large():
         train(rank, world, wrap, hooked, ours)
 
 

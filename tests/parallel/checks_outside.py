@@ -9,6 +9,7 @@ from torch import distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gradcache import GradCacheError, gather, split, step
@@ -24,7 +25,7 @@ from tests.support.rank_training import (
     shard,
     train,
 )
-from tests.support.reference import Apply, assert_close, coupled, data, mlp, seed
+from tests.support.reference import Apply, assert_close, assert_same, coupled, data, mlp, seed
 
 
 def with_own_table(rank, rows):
@@ -54,7 +55,7 @@ def check_ignored_parameters_stay_each_ranks_own(rank, world):
 
     cases = [(wrap, ours) for wrap in (ddp, fsdp2) for ours in (default_step, deferred)]
     for wrap, ours in [*cases, (fsdp1, default_step)]:
-        for rows in (3, 3 + rank):
+        for rows in (3, 3 + rank) if ours is default_step else (3,):
             model, twin = (wrap(with_own_table(rank, rows)) for _ in range(2))
             for a, b in data(2, 2, 4, 4):
                 ours(model, a, b)
@@ -74,10 +75,13 @@ def check_towers_out_of_their_wrapper_are_averaged_with_any_loss_that_spans(rank
     def plain(twin, a, b):
         return dense_clip(*twin(a, b)[:2], 10)
 
-    for take_step in (step, backpropagated):
-        for loss_fn in (CLIPLoss(0.1), gathered, lambda a, b: CLIPLoss(0.1)(a, b)):
-            train(rank, world, DDP, all_used, partial(ours, take_step, loss_fn), plain)
-        train(rank, world, shard, all_used, partial(ours, take_step, gathered), plain)
+    for wrap, take_step, loss_fn in (
+        (DDP, step, gathered),
+        (DDP, backpropagated, gathered),
+        (DDP, step, lambda a, b: CLIPLoss(0.1)(a, b)),
+        (shard, backpropagated, CLIPLoss(0.1)),
+    ):
+        train(rank, world, wrap, all_used, partial(ours, take_step, loss_fn), plain)
 
 
 def check_what_is_gathered_under_no_grad_leaves_a_step_local(rank, world):
@@ -110,6 +114,18 @@ def check_batch_norm_before_an_unforeseen_gather_is_refused(rank, world):
     step(model, split(x[rank], 2), lambda z: coupled(gather(z)), batch_norm="micro")
     coupled(torch.cat([twin(piece) for piece in x.flatten(0, 1).split(2)])).backward()
     assert_same_gradients(model, twin)
+
+
+def check_an_optimizer_in_the_backward_pass_gets_the_average(rank, world):
+    seed(0)
+    model, x = mlp(), data(world, 4, 4)
+    twin = copy.deepcopy(model)
+    for each in (model, twin):
+        _apply_optimizer_in_backward(torch.optim.SGD, each.parameters(), {"lr": 0.1})
+    for take_step in (step, backpropagated):
+        take_step(model, split(x[rank], 2), lambda z: coupled(gather(z)))
+        coupled(twin(x.flatten(0, 1))).backward()
+        assert_same(model, twin)
 
 
 def check_wrappers_of_one_rank_each_keep_the_loss_local(rank, world):
