@@ -33,6 +33,7 @@ from gradcache._torch.tensors import (
     base,
     is_dense,
     is_freed,
+    local_part,
     outside_modes,
     storage_key,
 )
@@ -217,7 +218,7 @@ class Probe:
 
 
 def _fold(grad: Tensor) -> Tensor:
-    values = grad.detach().to_dense()
+    values = local_part(grad).to_dense()
     values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
     dtype = torch.promote_types(values.dtype, torch.float32)
     rest = len(values) % _SKETCH

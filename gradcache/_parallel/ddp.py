@@ -153,6 +153,8 @@ class DDP(Wrapper):
         self._hooks += [node.register_hook(lambda *_: arrivals.append(True)) for node in nodes]
         if parameters and not self._encloses:
             return _as_output(self._module, loss)
+        if self._encloses:
+            static_graph.keep_aside(self._module, loss.grad_fn)
         self._end_forward()
         return loss
 
@@ -193,7 +195,9 @@ def _as_output(module: DistributedDataParallel, output: Tensor) -> Tensor:
             module._pre_forward(None)
         finally:
             module.require_forward_param_sync = syncs_buffers
-        return module._post_forward(output)
+        marked = module._post_forward(output)
+        # DDP's own node would act on a static graph that has come back before the backward pass.
+        return output if static_graph.is_aside(module) else marked
     finally:
         module._use_python_reducer = before
 

@@ -8,7 +8,7 @@ it, with the same buckets and the same communication hook.
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ class _Original:
     # so they are dropped, and made anew afterwards.
     counted: tuple[Any, Any] | None
     has_hook: bool
+    waiting: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # See `keep_aside`.
 
 
 _originals: weakref.WeakKeyDictionary[nn.Module, _Original] = weakref.WeakKeyDictionary()
@@ -72,9 +73,25 @@ def set_aside(module: Any, is_deferred: bool) -> bool:
     return True
 
 
+def is_aside(module: Any) -> bool:
+    return module in _originals
+
+
+def keep_aside(module: Any, node: Any) -> None:
+    """Have `put_back` do nothing until this autograd node has run, or has been freed.
+
+    DDP ends a forward with a node of its own. If that found the graph static again, it would start
+    the reduction of a first iteration.
+    """
+    if original := _originals.get(module):
+        waiting, reference = original.waiting, weakref.ref(node)
+        waiting.add(node)
+        node.register_prehook(lambda _: waiting.discard(reference()))
+
+
 def put_back(module: Any) -> None:
     """Undo `set_aside`, if that is in effect. This does not communicate."""
-    if (original := _originals.get(module)) is None:
+    if (original := _originals.get(module)) is None or original.waiting:
         return
     stand_in, hook, parameters = module.reducer, _hook_name(module), original.parameters
     module.find_unused_parameters = original.finds_unused

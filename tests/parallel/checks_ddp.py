@@ -111,6 +111,13 @@ def check_a_static_graph_around_a_cached_loss(rank, world):
             plain_step(twin, a, b)
             assert model.static_graph
             assert_same_gradients(model, twin)
+        call(model, a, b)  # It is dropped.
+        for loss in [call(model, a, b), call(model, b, a)]:
+            loss.backward()
+        plain_step(twin, a, b)
+        plain_step(twin, b, a)
+        assert model.static_graph
+        assert_same_gradients(model, twin)
 
 
 def check_sparse_gradients(rank, world):
@@ -176,7 +183,7 @@ def check_optimizers_that_step_in_the_backward_pass(rank, world):
     on_host = partial(torch.Stream, device="cpu")
     with (
         mock.patch("torch.Stream", on_host),
-        mock.patch("torch.accelerator.current_stream", on_host),
+        mock.patch("torch.accelerator.current_stream"),
     ):
         for wrap in (DDP, STATIC):
             assert_like_plain(rank, partial(make, wrap), [default_step, deferred, plain_step])

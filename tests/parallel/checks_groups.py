@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
-from gradcache import GradCacheError, gather, split, step
+from gradcache import GradCacheError, GradCacheWarning, gather, split, step
 from gradcache.losses import CLIPLoss, NTXentLoss, SigLIPLoss
 from tests.support.rank_training import assert_same_gradients, backpropagated, dense_clip
 from tests.support.reference import Apply, assert_close, data, mlp, seed
@@ -145,4 +146,6 @@ def check_tensor_parallelism_alone_needs_to_be_told(rank, world):
     for loss_fn in (CLIPLoss(), gathered):
         with pytest.raises(GradCacheError, match="no wrapper says which ranks"):
             assert_exact(divided, loss_fn)
-    assert_exact(divided, CLIPLoss(0.1, distributed=False), share=slice(8))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", GradCacheWarning)  # The audit must take such weights too.
+        assert_exact(divided, CLIPLoss(0.1, distributed=False), share=slice(8))
