@@ -33,6 +33,7 @@ from tests.support.rank_training import (
     whole,
 )
 from tests.support.reference import Apply, assert_close, data, seed
+from tests.support.routes import unrecorded
 
 WRAPPERS = [
     DDP,
@@ -76,13 +77,11 @@ def plain_with_local_norms(twin, a, b):
         return dense_clip(*twin(a, b))
 
 
-def check_all_ranks_sweep_if_one_cannot_trace(rank, world):
+def check_all_ranks_take_turns_if_one_cannot_trace(rank, world):
     layer = Apply(lambda m, x: x if rank != 1 or x.abs().max() < 99 else -x)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for wrap in (DDP, shard):
+    for wrap in (DDP, shard):
+        with unrecorded("control flow"):
             train(rank, world, wrap, lambda: TwoTowers(nn.BatchNorm1d(6), layer, nn.BatchNorm1d(6)))
-    assert any("control flow" in str(warning.message) for warning in caught)
 
 
 def check_one_wrapper_for_each_tower_and_a_temperature_outside(rank, world):
