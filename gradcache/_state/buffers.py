@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from gradcache._state.contents import Contents
 from gradcache._torch.modules import buffer_table, buffers_of, is_persistent
 
 
@@ -15,21 +16,14 @@ class TensorCopies:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         # Version counters miss writes through `.data` and by BatchNorm, so all are copied.
-        self._copies = [
-            (tensor, tensor.detach().clone()) for tensor in tensors if _writable(tensor)
-        ]
+        self._copies = [Contents(x) for x in dict.fromkeys(tensors) if _writable(x)]
 
     def changed(self) -> set[Tensor]:
-        pairs = self._copies
-        return {x for x, copy in pairs if not torch.equal(_comparable(x), _comparable(copy))}
+        return {copy.tensor for copy in self._copies if copy.has_changed()}
 
     def restore(self) -> None:
-        # Through `.data`, so that graphs which saved these tensors stay valid.
-        for tensor, copy in self._copies:
-            if tensor.shape == copy.shape and tensor.layout == torch.strided:
-                tensor.data.copy_(copy)
-            else:
-                tensor.data = copy.clone()
+        for copy in self._copies:
+            copy.restore()
 
 
 class Slot(NamedTuple):
@@ -84,10 +78,6 @@ def _rebind(module: nn.Module, buffers: dict[str, Any], attributes: dict[str, An
             vars(module).update(attributes)
     buffer_table(module).clear()
     buffer_table(module).update(buffers)
-
-
-def _comparable(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_dense().nan_to_num()
 
 
 def _writable(tensor: Tensor) -> bool:
