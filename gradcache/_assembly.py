@@ -175,7 +175,7 @@ def _inspect(
     note_convolutions(encoder.model, graph.nodes)
     if index == 0:  # A change to a weight that the graph reaches would show in the replay.
         unreached = (x for x in encoder.inventory.weights if x not in survey.reached)
-        weights.watch_values(x for x in unreached if not ranks.owns(x))
+        weights.watch_frozen((x for x in unreached if not ranks.owns(x)), encoder.model)
     elif pools_statistics:
         refuse_unseen_batch_norm(graph, began)
     return graph

@@ -96,7 +96,9 @@ class _Pending:
         self._context = copy_context()  # Autograd's thread has none, and torch.compile reads it.
         used = parts.survey.reached - set(parts.weights.written())
         self._weights = WeightWatch(list(used))
-        self._weights.watch_values(x for x in state.weights if x in used or is_distributed(x))
+        watched = [x for x in state.weights if x in used or is_distributed(x)]
+        self._weights.watch_values(x for x in watched if x.requires_grad)
+        self._weights.watch_samples(watched)
         proxies = {proxy for _, proxy in parts.proxies}
         found = (x for x in parts.survey.trainables if x not in proxies and x.numel())
         self._leaves = [leaf for leaf in found if not ranks.shards(leaf)]
