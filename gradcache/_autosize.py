@@ -18,6 +18,7 @@ from gradcache._encoder import resolve_device
 from gradcache._errors import OutOfMemoryError, is_from_the_loss, is_too_large
 from gradcache._inputs import order, rows
 from gradcache._inputs.splitting import AutoSplit, MicroBatches, split
+from gradcache._inputs.storages import unshared
 from gradcache._memory.room import free_bytes, reports_free_bytes
 from gradcache._options import Options
 from gradcache._parallel import find_ranks
@@ -82,7 +83,9 @@ def _retry(run: Callable[..., Tensor], arguments: Arguments, ranks: Ranks) -> Te
             if isinstance(tower.batches, AutoSplit)
         }
     # A retry reads the other streams again.
-    streams = [list(t.batches) if hasattr(t.batches, "__next__") else t.batches for t in towers]
+    streams = [
+        list(unshared(t.batches)) if hasattr(t.batches, "__next__") else t.batches for t in towers
+    ]
     while True:
         for index, sizer in sizers.items():
             streams[index] = split(sizer.batch, sizer.size, collate=sizer.collate)

@@ -14,6 +14,8 @@ from gradcache._inputs import subclasses
 from gradcache._inputs.aliases import refuse_write_to_shared_memory
 from gradcache._inputs.packing import Origin, Packed, origin_of, receive, untrimmed
 from gradcache._inputs.refills import without_refills
+from gradcache._inputs.storages import unshared
+from gradcache._memory.mapped import Destination, Residence, files_of
 from gradcache._memory.stash import Stash, Stored
 from gradcache._torch import cudagraphs
 
@@ -22,8 +24,14 @@ class MicroBatch:
     """One micro-batch, flattened into its items, and how it was cut from the whole batch."""
 
     def __init__(
-        self, stream: int, index: int, flat: _tree.Flat, origins: dict[int, Origin]
+        self,
+        stream: int,
+        index: int,
+        flat: _tree.Flat,
+        origins: dict[int, Origin],
+        residence: Residence | None = None,
     ) -> None:
+        self._residence, self.files = residence, files_of(flat.items)  # As `group` makes them.
         self._stream, self.index, self.structure = stream, index, flat.structure
         self._hold(flat.items, origins)
 
@@ -44,6 +52,8 @@ class MicroBatch:
 
     def load(self) -> list[Any]:
         """Its items, fetched from the stash if they wait there."""
+        if self.files and self._residence:
+            self._residence.move_to(self.files)
         if self._arrived is not None:
             items, self._arrived = self._arrived, None
             return items
@@ -95,7 +105,7 @@ class MicroBatch:
         self._arrived = None
 
     def release(self) -> None:
-        self._items, self._labels = [], {}
+        self._items, self._labels, self.files = [], {}, set()
 
 
 class Reader:
@@ -111,7 +121,9 @@ class Reader:
         self.is_in_memory = isinstance(source, (list, tuple, range))
         self.is_in_order = getattr(source, "is_in_order", False)  # As `split` by rows says.
         self.doubt: str | None = getattr(source, "doubt", None)  # About how `split` read a list.
-        self._length = length_hint(source)
+        self._length, self._residence = length_hint(source), Residence()
+        if isinstance(destination := getattr(source, "destination", None), Destination):
+            destination.follow(stash)
         if cudagraphs.in_use() and self.is_in_memory:
             source = cudagraphs.rescue_inputs(source)
         self._source, self._stash, self._has_device = source, stash, has_device
@@ -135,7 +147,8 @@ class Reader:
 
     def _read_next(self, put_away: bool) -> bool:
         if self._unread is None:
-            self._unread = without_refills(self._source) if put_away else iter(self._source)
+            source = without_refills(self._source) if put_away else self._source
+            self._unread = iter(source) if self.is_in_memory else unshared(source)
         for given in self._unread:
             batch = self._record(given)
             if put_away:
@@ -162,5 +175,7 @@ class Reader:
                 "Only some micro-batches come from split(tokens=...), so the order of the rows is "
                 "lost. Pass its tensors as they are, and prepare them in `forward=`."
             )
-        self.batches.append(MicroBatch(id(self), len(self.batches), flat, origins))
+        self.batches.append(MicroBatch(id(self), len(self.batches), flat, origins, self._residence))
+        for file in self.batches[-1].files:  # The group itself is gone after `zip(*batches)`.
+            file.destination.follow(self._stash)
         return self.batches[-1]

@@ -7,6 +7,8 @@ from typing import Any, Generic, Literal, TypeVar, overload
 
 from gradcache._errors import UsageError, warn
 from gradcache._inputs import arrays, budgets, lists, packing, rows
+from gradcache._inputs.collecting import Collector
+from gradcache._memory.mapped import Destination
 
 T = TypeVar("T")
 Collate = Callable[[list[Any]], Any]
@@ -128,7 +130,10 @@ class MicroBatches(list[Any]):
         samples: For each micro-batch, the samples that `collate` made it from. None without that.
         doubt: A message about a list that was cut as views and could be samples, if there is one.
         is_in_order: Whether the rows are known to be in the batch's own order.
+        destination: Where a step tells `group` its `offload=` directory. None for `split`.
     """
+
+    destination: Destination | None = None
 
     def __init__(
         self,
@@ -163,6 +168,9 @@ def group(loader: Iterable[T], count: int, *, drop_last: bool = False) -> Iterab
     The result can be iterated once for each epoch if the loader can, and has a length if the
     loader has one. A short last group is kept unless `drop_last` is set.
 
+    Large tensors wait in files and take no memory until they are used: in the first group, and in
+    all that follow a step with `offload=` a directory. They are ordinary tensors all the same.
+
     >>> list(group(range(5), 2))
     [[0, 1], [2, 3], [4]]
     """
@@ -187,11 +195,22 @@ class _Groups(Generic[T]):
         self._loader = loader
         self._count = count
         self._shortest = count if drop_last else 1
+        self._collector = Collector()
 
     def __iter__(self) -> Iterator[list[T]]:
         batches = iter(self._loader)
-        while len(members := list(islice(batches, self._count))) >= self._shortest:
-            yield MicroBatches(members)
+        # A name for the group would keep it alive while the next one is read.
+        while len((held := [self._read(batches)])[0]) >= self._shortest:
+            yield held.pop()
+
+    def _read(self, batches: Iterator[T]) -> list[T]:
+        """All of a group is read at once, so the loader's random draws come before the model's."""
+        members = islice(batches, self._count)
+        if isinstance(self._loader, (list, tuple, range)):  # They are in memory anyway.
+            return MicroBatches(members)
+        collected = MicroBatches(self._collector.collect(members))
+        collected.destination = self._collector.destination
+        return collected
 
     def __len__(self) -> int:
         if not isinstance(self._loader, Sized):

@@ -32,6 +32,16 @@ def is_dense(value: Any) -> bool:
     )
 
 
+def has_host_bytes(value: Any) -> bool:
+    """Whether this is a tensor with an address on the host. One that wraps others has none."""
+    return (
+        is_dense(value)
+        and value.is_cpu
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not value._is_zerotensor()
+    )
+
+
 def version(tensor: Tensor) -> int:
     """A count that goes up with every write in place, except those through `.data`."""
     return 0 if tensor.is_inference() else tensor._version

@@ -20,6 +20,7 @@ from gradcache._inputs import rows
 from gradcache._inputs.packing import origin_of, whole_batch
 from gradcache._inputs.refills import without_refills
 from gradcache._inputs.splitting import AutoSplit, MicroBatches, split
+from gradcache._inputs.storages import unshared
 from gradcache._joining import find_layouts
 from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
 from gradcache._state.buffers import TensorCopies
@@ -240,7 +241,7 @@ def _read(source: Any) -> Any:
     """The batch fits, so an automatic size would leave nothing to verify."""
     if isinstance(source, AutoSplit):
         return split(source.batch, 2, collate=source.collate)
-    return source if isinstance(source, MicroBatches) else list(without_refills(source))
+    return source if isinstance(source, MicroBatches) else list(unshared(without_refills(source)))
 
 
 def _each_whole(whole: Any, given: Arguments) -> list[Any]:
