@@ -94,7 +94,7 @@ def _is_data(leaf: Any) -> bool:
 
 def _leaves(batch: Any) -> list[Any]:
     """Its items, with those in a tensor's metadata and in an object that has `to`, as graphs do."""
-    leaves = []
+    leaves: list[Any] = []
     for item in _tree.flatten(batch).items:
         if isinstance(item, Tensor):
             leaves += [item, *_tree.flatten(vars(item)).items] if vars(item) else [item]

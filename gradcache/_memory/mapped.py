@@ -83,7 +83,7 @@ def copy_to_file(
                 file.write(memoryview(_Window.from_address(storage.data_ptr()))[:size])
             file.truncate(total)
             file.flush()
-            whole = UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", True, total)
+            whole: Any = UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", True, total)
     except (OSError, RuntimeError):  # torch reports a failed mapping as a RuntimeError.
         return None
     return list(map(MappedFile(whole, destination).storage, starts, sizes))
