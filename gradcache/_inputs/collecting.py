@@ -25,13 +25,15 @@ class Collector:
 
     def __init__(self) -> None:
         self.destination = Destination()
-        self._is_first = True
+        self._is_first, self._has_moved = True, False
 
     def collect(self, loader: Iterable[Any]) -> list[Any]:
         members: list[Any] = []
         first = waiting = 0  # The members from `first` on have `waiting` bytes that could move.
         held = moved = released = 0
         allowed = None
+        if self._has_moved:  # What the last step has freed would come on top of these batches.
+            release_freed_memory()
         for batch in storages.unshared(without_refills(loader)):
             members.append(batch)
             del batch  # Or it would be alive while the next one is made.
@@ -47,7 +49,7 @@ class Collector:
                     release_freed_memory()
                     released = moved
                 first, waiting = len(members), 0
-        self._is_first = False
+        self._is_first, self._has_moved = False, moved > 0
         return members
 
     def _memory_allowed(self) -> float:
