@@ -112,6 +112,7 @@ class Residence:
             for file in {each() for each in self._recent} - files:
                 if file is not None:
                     file.evict()
+            release_freed_memory()  # The model's copies of its inputs leave gaps in the heap too.
 
 
 def release_freed_memory() -> None:
