@@ -126,6 +126,10 @@ class Randomness:
     def _hides_draws(self) -> bool:
         return any(is_compiled(m) or isinstance(m, torch.jit.ScriptModule) for m in self._modules)
 
+    def claim_all(self) -> None:
+        """From now on, set every generator at once, whoever else may draw from it."""
+        self._doubtful.clear()
+
     def settle(self) -> None:
         self._tripwire.disarm()
         self._waiting.clear()

@@ -95,6 +95,7 @@ class Groups:
             return take_step(parts)
         except Exception:
             if parts.drawn:  # After the rollback, the noise would reuse this group's draws.
+                parts.state.random.claim_all()
                 parts.state.random.restore(parts.drawn)
             raise
 

@@ -33,6 +33,7 @@ class Probe:
 
     def __init__(self, encoder: Encoder, state: State) -> None:
         self._encoder, self._random = encoder, state.random
+        self._random.claim_all()  # The probe's draws must be repeated exactly.
 
     @contextmanager
     def rewinding(self) -> Iterator[None]:
