@@ -10,6 +10,7 @@ from gradcache._arguments import Arguments
 from gradcache._assembly import Assembly
 from gradcache._backward import Backward
 from gradcache._errors import UsageError
+from gradcache._guard import guarded
 from gradcache._inputs.splitting import MicroBatches
 from gradcache._options import Options
 from gradcache._random import RandomState
@@ -92,7 +93,7 @@ class Groups:
         arguments = self._arguments.with_streams([MicroBatches(pieces, is_in_order=True)])
         parts = _GroupAssembly(arguments, self._outsiders)
         try:
-            return take_step(parts)
+            return guarded(take_step, parts)
         except Exception:
             if parts.drawn:  # After the rollback, the noise would reuse this group's draws.
                 parts.state.random.claim_all()
