@@ -50,8 +50,8 @@ def open_transaction(
         # One that took effect stays among the rollbacks, until the entry point has returned.
         if opened and (undo or not is_done):
             opened[0].roll_back()
-            if opened[0].roll_back in rollbacks:
-                rollbacks.remove(opened[0].roll_back)
+            if opened[0].roll_back in rollbacks:  # It has undone the transactions inside it too.
+                del rollbacks[rollbacks.index(opened[0].roll_back) :]
         state.random.settle()
 
     with ranks.suspending_wrappers(), cudagraphs.marking_steps(), finally_do(close):

@@ -10,7 +10,7 @@ import torch
 import torch._dynamo
 from torch import nn
 
-from gradcache import cached_loss, split, step
+from gradcache import cached_loss, split, step, verify
 from tests.support.auditing import unaudited
 from tests.support.reference import assert_same, coupled, data, draws, mlp, seed
 from tests.support.routes import taking
@@ -138,3 +138,20 @@ def test_in_a_cached_loss():
         cached_loss(model, batches, coupled).backward()
 
     assert_every_interrupt_is_undone(run, False, SHARE or 0.1, keeps_forward=True)
+
+
+def test_a_late_interrupt_of_verify_does_not_go_back_to_one_of_its_steps():
+    (model, batches), untouched, calls = make(True), make(True)[0], []
+
+    def loss_fn(z):
+        calls.append(None)
+        if len(calls) == at:
+            raise KeyboardInterrupt
+        return coupled(z)
+
+    at = 0
+    verify(model, batches, loss_fn)
+    at = 2 * len(calls)
+    with pytest.raises(KeyboardInterrupt):
+        verify(model, batches, loss_fn)
+    assert_same(model, untouched, 0)
