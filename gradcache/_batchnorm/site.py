@@ -17,6 +17,8 @@ from torch.nn import functional as F
 
 from gradcache._ranks.communicator import Communicator
 
+_PARTS = 8  # Statistics that a call collects before it merges them.
+
 
 class Call(NamedTuple):
     """The arguments of `F.batch_norm`."""
@@ -124,7 +126,8 @@ class Site:
         self.moments: Moments | None = None  # The batch's, once pooled.
         self.own: Moments | None = None  # This process's share of them.
         self.needs_gradient = False  # Whether its input has needed one in any micro-batch.
-        self._parts: list[Moments] = []
+        self._parts: Tensor | None = None  # [part, mean or variance, channel]
+        self._sizes: list[int] = []  # Of the parts so far.
         self._eps = 0.0
         self._affines: dict[tuple[int, ...], _Affine] | None = None  # Only while it takes sums.
         self._correction: tuple[Tensor, Tensor] | None = None
@@ -133,16 +136,29 @@ class Site:
         self.needs_gradient |= x.requires_grad
 
     def add(self, x: Tensor) -> None:
-        self._parts.append(Moments.of(x))
-        if len(self._parts) == 16:  # So that memory does not grow with the batch.
-            self._parts = [Moments.merge(self._parts)]
+        if len(self._sizes) == _PARTS:  # So that memory does not grow with the batch.
+            self._append(self._merge())
+        self._append(Moments.of(x))
+
+    def _append(self, part: Moments) -> None:
+        # In one block: small tensors among the large ones would keep the heap from being reused.
+        if self._parts is None:
+            self._parts = part.mean.new_empty((_PARTS, 2, len(part.mean)))
+        self._parts[len(self._sizes)] = torch.stack(part[1:])
+        self._sizes.append(part.size)
+
+    def _merge(self) -> Moments:
+        assert self._parts is not None
+        sizes, self._sizes = self._sizes, []
+        parts = zip(sizes, self._parts[: len(sizes)].clone(), strict=True)
+        return Moments.merge([Moments(size, *part) for size, part in parts])
 
     def reset(self) -> None:
-        self.moments, self._parts = None, []
+        self.moments, self._parts, self._sizes = None, None, []
 
     def take(self) -> Moments:
-        parts, self._parts = self._parts, []
-        return Moments.merge(parts)
+        merged, self._parts = self._merge(), None
+        return merged
 
     def pool(self, allow_single: bool = False) -> None:
         self.moments = self.own = self.take()
