@@ -27,6 +27,7 @@ class Transaction:
 
     def roll_back(self) -> None:
         self.gradients.restore()
+        self._state.random.claim_all()  # No later draw of ours would show who has moved them.
         self._opening.restore()
         self._state.random.settle()
 

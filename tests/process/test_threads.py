@@ -13,7 +13,7 @@ import torch
 import torch._dynamo
 from torch import nn
 
-from gradcache import _random, split, step
+from gradcache import _random, split, step, verify
 from gradcache.losses import ContrastiveLoss
 from tests.support.models import block
 from tests.support.paths import ROOT
@@ -104,6 +104,11 @@ def test_the_models_own_draws_are_replayed_however_busy_other_threads_are(
         return coupled(twin[2:](torch.cat([twin[:2](piece) for piece in x.split(2)])))
 
     assert_matches(model, split(x, 2), coupled, plain)
+
+
+def test_verify_repeats_the_draws_however_busy_other_threads_are(monkeypatch):
+    monkeypatch.setattr(_random, "work_of_other_threads", object)
+    assert verify(mlp(nn.Dropout(0.3)), split(data(8, 4), 2), coupled).ok
 
 
 MANY = """
