@@ -65,3 +65,10 @@ def saves_through(pack: Any) -> bool:
     """Whether autograd hands saved tensors to this hook now. Inside a checkpoint it does not."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and hooks[0] == pack
+
+
+def set_function_modes(modes: list[overrides.TorchFunctionMode]) -> None:
+    while torch._C._len_torch_function_stack():
+        overrides._pop_mode()
+    for mode in modes:
+        overrides._push_mode(mode)

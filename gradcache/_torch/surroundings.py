@@ -7,6 +7,8 @@ import torch
 from torch import overrides
 from torch.autograd.graph import saved_tensors_hooks
 
+from gradcache._torch.modes import set_function_modes
+
 
 class Surroundings:
     """The function modes and the hooks for saved tensors that are in force in this thread.
@@ -26,15 +28,8 @@ class Surroundings:
     def restored(self) -> Iterator[None]:
         before = overrides._get_current_function_mode_stack()
         try:
-            _set_modes(self._modes)
+            set_function_modes(self._modes)
             with saved_tensors_hooks(*self._hooks) if self._hooks else nullcontext():
                 yield
         finally:
-            _set_modes(before)
-
-
-def _set_modes(modes: list[overrides.TorchFunctionMode]) -> None:
-    while torch._C._len_torch_function_stack():
-        overrides._pop_mode()
-    for mode in modes:
-        overrides._push_mode(mode)
+            set_function_modes(before)

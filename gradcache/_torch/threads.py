@@ -12,6 +12,7 @@ from torch import overrides
 from torch.utils import _python_dispatch
 
 from gradcache._threads import Tripwire
+from gradcache._torch.modes import set_function_modes
 
 _C: Any = torch._C
 
@@ -33,10 +34,7 @@ class ThreadState:
         self._saving = _C._autograd._top_saved_tensors_default_hooks(True)
 
     def restore(self) -> None:
-        while _C._len_torch_function_stack():  # One that was interrupted in a call has left it.
-            overrides._pop_mode()
-        for mode in self._function_modes:
-            overrides._push_mode(mode)
+        set_function_modes(self._function_modes)  # One that was interrupted in a call is missing.
         while _C._len_torch_dispatch_stack() > self._dispatch_modes:
             _python_dispatch._pop_mode()
         _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(self._transforms)
