@@ -3,18 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-fast lint bench gpu-check
+.PHONY: demo test test-cuda test-fast lint bench gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/simclr.py --compare $(ARGS)
 
-test: lint
-	$(PYTEST) $(ARGS)
+test: lint test-cuda
+	$(PYTEST) -m "not cuda" $(ARGS)
+
+# In processes of their own, because the stand-in for a card must be loaded before torch is.
+test-cuda: $(VENV)/.dev
+	$(PYTEST) -p tests.support.cuda_stand_in.plugin tests/devices tests/examples/test_cuda.py
 
 test-fast: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not cuda" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

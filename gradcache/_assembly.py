@@ -1,8 +1,11 @@
 """Builds the objects of one step from its arguments, and plugs the features into the engine."""
 
+import gc
+from collections.abc import Callable
 from functools import partial
 from operator import length_hint
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +21,10 @@ from gradcache._checks.cudnn import note_convolutions
 from gradcache._checks.models import refuse_unsupported
 from gradcache._encoder import Encoder
 from gradcache._engine import Schedule, TwoPass
+from gradcache._errors import is_too_large
 from gradcache._inputs.reader import Reader
 from gradcache._memory.kept_graphs import KeptGraphs, parse_memory
+from gradcache._memory.room import has_own_memory, spare_bytes
 from gradcache._memory.stash import Stash
 from gradcache._model.batch_statistics import may_use_batch_statistics
 from gradcache._model.graphs import Graph, Survey
@@ -34,6 +39,11 @@ from gradcache._state.snapshot import State
 from gradcache._state.weights import WeightWatch
 from gradcache._torch.modules import buffers_of
 from gradcache._tower import Tower
+
+T = TypeVar("T")
+
+# For a model that has run out of memory by borrowing: the share of it that may be borrowed now.
+_shares: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
 
 
 class Assembly:
@@ -63,72 +73,124 @@ class Assembly:
         self.ranks = find_ranks(
             model, options.forward, loss_fn, options.pools_statistics, is_deferred
         )
+        self._arguments = arguments
+        self._keeps_graphs = keeps_graphs and self.is_training and not self.ranks.in_lockstep
+        self.starts = 1  # Or 2, if it has started over without borrowed memory.
         with self.ranks.preparing_wrappers():
-            self._build_towers(arguments)
-            self._build_schedules(keeps_graphs and self.is_training and not self.ranks.in_lockstep)
-            self.objective = Objective(
-                loss_fn,
-                self.towers,
-                self.caches,
-                self.audits,
-                self.ranks,
-                self.survey,
-                self.weights,
-                takes_tuple=arguments.has_towers,
-                must_be_finite=self.is_training and not (is_rehearsal or self._skips_overflow()),
-                pools_statistics=options.pools_statistics,
-                is_rehearsal=is_rehearsal,
-                has_aux=options.has_aux,
-            )
+            self._open_streams()
+            self._build()
 
-    def _build_towers(self, arguments: Arguments) -> None:
-        streams, options = arguments.streams(), self._options
-        self.stash = Stash(options.offload)
-        encoders = [Encoder(s.model, s.forward, s.device, take_inventory) for s in streams]
-        readers = []
-        for encoder, stream in zip(encoders, streams, strict=True):
+    def _open_streams(self) -> None:
+        """Make what outlasts a new start."""
+        self._streams = streams = self._arguments.streams()
+        self.stash, self._readers = Stash(self._options.offload), []
+        self._encoders = [Encoder(s.model, s.forward, s.device, take_inventory) for s in streams]
+        for encoder, stream in zip(self._encoders, streams, strict=True):
             refuse_unsupported(encoder.inventory)
             refuse_bypassed_wrapper(encoder.inventory.weights, self.ranks)
             refuse_replicate(encoder.inventory.modules)
-            readers.append(Reader(stream.batches, self.stash, encoder.device is not None))
-            encoder.initialize_lazy_modules(readers[-1])
-        inventories = [*(each.inventory for each in encoders), take_inventory(arguments.loss_fn)]
-        self.state = state = State(inventories, filter(None, (e.device for e in encoders)))
-        self.ranks.wrappers += Fabric.among(state.modules, self.scaler is not None)
+            self._readers.append(Reader(stream.batches, self.stash, encoder.device is not None))
+            encoder.initialize_lazy_modules(self._readers[-1])
+        inventories = [each.inventory for each in self._encoders]
+        inventories.append(take_inventory(self._arguments.loss_fn))
+        self.state = State(inventories, filter(None, (each.device for each in self._encoders)))
+        self.ranks.wrappers += Fabric.among(self.state.modules, self.scaler is not None)
+
+    def _build(self) -> None:
+        self._build_towers()
+        self._build_schedules()
+        self.objective = Objective(
+            self._arguments.loss_fn,
+            self.towers,
+            self.caches,
+            self.audits,
+            self.ranks,
+            self.survey,
+            self.weights,
+            takes_tuple=self._arguments.has_towers,
+            must_be_finite=self.is_training and not (self.is_rehearsal or self._skips_overflow()),
+            pools_statistics=self._options.pools_statistics,
+            is_rehearsal=self.is_rehearsal,
+            has_aux=self._options.has_aux,
+        )
+
+    def _build_towers(self) -> None:
+        options, state = self._options, self.state
         self.survey, self.weights = Survey(state.weights), WeightWatch(state.weights, state.modules)
-        self._check = ReplayCheck(Precision(state.weights, state.modules), options.check)
-        findings = self.survey, self.weights, self._check.precision, self.ranks
+        self.check = ReplayCheck(Precision(state.weights, state.modules), options.check)
+        findings = self.survey, self.weights, self.check.precision, self.ranks
         self.towers, self.caches, self.audits = [], [], []
-        for encoder, reader, stream in zip(encoders, readers, streams, strict=True):
+        for encoder, reader, stream in zip(
+            self._encoders, self._readers, self._streams, strict=True
+        ):
             inspect = partial(_inspect, encoder, *findings, options.pools_statistics)
             known = options.pools_statistics, stream.batches, self._remembers_audit, options.check
             modules, fills = encoder.inventory.modules, self.ranks.in_lockstep
-            cache = Cache(stream.name, modules, length_hint(reader), self._check, fills)
+            cache = Cache(stream.name, modules, length_hint(reader), self.check, fills)
             self.caches.append(cache)
-            audit = Audit(stream.name, cache, state, self.ranks, self._check.precision, *known)
+            audit = Audit(stream.name, cache, state, self.ranks, self.check.precision, *known)
             self.audits.append(audit)
             hooks = inspect, audit
             self.towers.append(Tower(encoder, reader, state, self.ranks, *hooks, options.progress))
 
-    def _build_schedules(self, keeps_graphs: bool) -> None:
-        options, state, device = self._options, self.state, self.towers[0].encoder.device
+    def _build_schedules(self) -> None:
+        options, state = self._options, self.state
         self.kept = KeptGraphs(
-            parse_memory(options.memory, device, state.weights),
+            parse_memory(options.memory, self._encoders[0].device, state.weights),
             resident=[*state.weights, *buffers_of(state.modules)],
-            device=device,
-            keeps_any=keeps_graphs,
+            device=self._encoders[0].device,
+            keeps_any=self._keeps_graphs,
             writes_weights=self.weights.written,
             needs_replay=partial(_has_strangers, self.ranks, self.survey),
         )
+        pooling = [
+            tower
+            for tower in self.towers
+            if options.pools_statistics and may_use_batch_statistics(tower.encoder.inventory)
+        ]
+        self._borrowers = [tower.encoder for tower in pooling if self._may_borrow(tower.encoder)]
         self.schedules: list[Schedule] = []
-        for index, (tower, cache) in enumerate(zip(self.towers, self.caches, strict=True)):
+        for tower, cache in zip(self.towers, self.caches, strict=True):
             plain = TwoPass(tower, cache, self.kept)
-            if options.pools_statistics and may_use_batch_statistics(tower.encoder.inventory):
-                needs = self.stash, self.ranks, self.survey, self.weights, self._check
-                towers_left = len(self.towers) - index
-                self.schedules.append(ExactBatchNorm(plain, *needs, options.route, towers_left))
+            if tower in pooling:
+                needs = self.stash, self.ranks, self.survey, self.weights, self.check
+                memory = self._budget(tower.encoder) // len(pooling)
+                room = memory, len(pooling) - pooling.index(tower)
+                self.schedules.append(ExactBatchNorm(plain, *needs, options.route, *room))
             else:
                 self.schedules.append(plain)
+
+    def _may_borrow(self, encoder: Encoder) -> bool:
+        """Whether exact BatchNorm takes free memory unasked. In lockstep it could not recover."""
+        is_ruled_out = self.starts > 1 or self.ranks.in_lockstep
+        return self._options.memory is None and has_own_memory(encoder.device) and not is_ruled_out
+
+    def _budget(self, encoder: Encoder) -> int:
+        if encoder not in self._borrowers:
+            return self.kept.limit
+        return int(_shares.get(encoder.model, 1) * spare_bytes(encoder.device, self.state.weights))
+
+    def retrying_without_borrowing(self, work: Callable[[], T]) -> T:
+        """Borrowed memory must never be why a step fails. `work` undoes itself after an error."""
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not (self._borrowers and is_too_large(error)):
+                raise
+        for model in {encoder.model for encoder in self._borrowers}:
+            _shares[model] = _shares.get(model, 1) / 2
+        self.starts += 1
+        for _, proxy in self.proxies:
+            proxy.grad = None
+        with self.ranks.sharing_errors():
+            self._build()
+        gc.collect()  # A traceback's frames hold activations, and may be part of a cycle.
+        self.stash.leave_device()
+        return work()
+
+    def end_retries(self) -> None:
+        """What comes next cannot be undone and repeated, as a hook that steps an optimizer."""
+        self._borrowers = []
 
     def _skips_overflow(self) -> bool:
         """Whether a gradient scaler will detect an overflow itself, and skip the update."""
@@ -153,7 +215,7 @@ class Assembly:
     def backward(self, gradients: Gradients, frees_shared_graph: bool = False) -> Backward:
         is_watched = any(wrapper.watches_accumulators for wrapper in self.ranks.wrappers)
         return Backward(
-            *(self.state, gradients, self.survey, self.weights, self._check),
+            *(self.state, gradients, self.survey, self.weights, self.check),
             *(self.ranks, self.proxies),
             frees_shared_graph=frees_shared_graph and not self.ranks.in_lockstep,
             bypasses_accumulators=self._is_deferred and is_watched,
@@ -165,7 +227,6 @@ class Assembly:
 
     def close(self) -> None:
         self.kept.clear()
-        self.stash.close()
 
 
 def _has_strangers(ranks: Ranks, survey: Survey) -> bool:

@@ -18,7 +18,7 @@ from gradcache import _engine
 from gradcache._arguments import Arguments
 from gradcache._assembly import Assembly
 from gradcache._autosize import with_sizes_that_fit
-from gradcache._errors import InexactError, UsageError
+from gradcache._errors import InexactError, OutOfMemoryError, UsageError
 from gradcache._guard import guarded
 from gradcache._model.graphs import Graph
 from gradcache._options import Models, Options
@@ -27,7 +27,7 @@ from gradcache._state.weights import WeightWatch
 from gradcache._stepping import take_step
 from gradcache._torch.autograd import after_backward
 from gradcache._torch.tensors import is_distributed
-from gradcache._transaction import open_transaction
+from gradcache._transaction import Transaction, open_transaction
 
 
 def cached_loss(
@@ -92,10 +92,7 @@ class _Pending:
     def __init__(self, parts: Assembly) -> None:
         self._parts, state, ranks = parts, parts.state, parts.ranks
         weakref.finalize(self, parts.stash.close)
-        with open_transaction(state, ranks) as transaction, ranks.all_or_none("the cached loss"):
-            self.loss = _engine.compute_loss(parts.schedules, parts.objective, transaction)
-            for wrapper in ranks.wrappers:
-                wrapper.check_deferral(parts.survey)
+        parts.retrying_without_borrowing(self._encode)
         self._settings = Settings(state)
         self._context = copy_context()  # Autograd's thread has none, and torch.compile reads it.
         used = parts.survey.reached - set(parts.weights.written())
@@ -108,23 +105,52 @@ class _Pending:
         self._leaves = [leaf for leaf in found if not ranks.shards(leaf)]
         self.inputs = [*self._leaves, *(tensor for tensor, _ in parts.proxies)]
 
+    def _encode(self) -> None:
+        parts, ranks = self._parts, self._parts.ranks
+        with open_transaction(parts.state, ranks) as transaction, ranks.all_or_none("the cache"):
+            self._start = transaction.opening
+            self.loss = _engine.compute_loss(parts.schedules, parts.objective, transaction)
+            for wrapper in ranks.wrappers:
+                wrapper.check_deferral(parts.survey)
+        self._starts = parts.starts
+
+    def _encode_again(self, transaction: Transaction) -> None:
+        """After a backward pass that ran out of memory, and so has used up the first pass."""
+        parts, before, now = self._parts, self.loss.detach(), transaction.snapshot()
+        self._start.restore()
+        self.loss = _engine.compute_loss(parts.schedules, parts.objective, transaction)
+        now.restore()
+        tolerance = parts.check.precision.tolerance(before.dtype, before.device)
+        if not torch.allclose(self.loss, before, tolerance, tolerance, equal_nan=True):
+            raise OutOfMemoryError(
+                "The device filled up after `cached_loss`, and the loss has changed since, so it "
+                "cannot be computed again in less memory. Pass `memory=0`, or a smaller budget."
+            )
+
     def backward(self, grad: Tensor) -> list[Tensor | None]:
         """The gradient of each of `inputs`. A sharded parameter's goes to its `.grad` instead."""
         return self._context.run(guarded, self._backward, grad)
 
     def _backward(self, grad: Tensor) -> list[Tensor | None]:
+        with self._settings.restored(), closing(self._parts.stash):
+            return self._parts.retrying_without_borrowing(partial(self._replay, grad))
+
+    def _replay(self, grad: Tensor) -> list[Tensor | None]:
         parts, ranks = self._parts, self._parts.ranks
         opened = open_transaction(parts.state, ranks, diverted=self._leaves)
-        with self._settings.restored(), opened as transaction, closing(parts):
+        with opened as transaction, closing(parts):
             gradients = transaction.gradients
             with ranks.all_or_none("the step"):
                 self._refuse_changed_weights()
                 spent = [wrapper.before_replay() for wrapper in ranks.wrappers]
                 is_spent = any(row[0] for row in ranks.meet("the backward pass", any(spent)))
+                if parts.starts > self._starts:
+                    self._encode_again(transaction)
                 backward = parts.backward(gradients)
                 for wrapper in ranks.wrappers:
                     wrapper.before_loss()
                 _engine.backpropagate(parts.schedules, backward, self.loss, grad)
+            parts.end_retries()
             for wrapper in ranks.wrappers:
                 wrapper.after_backward()
             unused = ranks.reduce_the_rest(parts.without_inputs(self._leaves), is_spent)

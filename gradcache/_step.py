@@ -44,7 +44,8 @@ def step(
         scaler: Scales the gradients for float16. Autocast is whatever surrounds the call.
         batch_norm: Use the statistics of the whole batch ("exact") or of each "micro"-batch.
         memory: Activation bytes that the step may hold (`2**30`, "6GiB", "auto"), spent on
-            skipping replays, or on BatchNorm's stash. None holds one micro-batch.
+            skipping replays, or on BatchNorm's stash. None holds one micro-batch, but lets
+            exact BatchNorm use a GPU's free memory.
         offload: Where what must wait off the device is kept: "auto" for host memory while there
             is room and then temporary files, or a directory for files.
         progress: Show a progress bar.

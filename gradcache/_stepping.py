@@ -1,6 +1,7 @@
 """One whole step on assembled objects: the three phases, and the reduction, in one transaction."""
 
 from contextlib import closing
+from functools import partial
 
 from torch import Tensor
 
@@ -12,6 +13,11 @@ from gradcache._transaction import open_transaction
 
 def take_step(parts: Assembly, frees_shared_graph: bool = True) -> Tensor:
     """Add the gradient to `.grad`, unless this is a rehearsal, and return the detached loss."""
+    with closing(parts.stash):
+        return parts.retrying_without_borrowing(partial(_attempt, parts, frees_shared_graph))
+
+
+def _attempt(parts: Assembly, frees_shared_graph: bool) -> Tensor:
     ranks, takes_effect = parts.ranks, parts.is_training and not parts.is_rehearsal
     wrappers = ranks.wrappers if parts.is_training and not is_alone() else []
     watched = parts.state.weights if parts.is_training else []
@@ -29,6 +35,7 @@ def take_step(parts: Assembly, frees_shared_graph: bool = True) -> Tensor:
                 _engine.backpropagate(parts.schedules, backward, loss)
                 if takes_effect:
                     backward.through_inputs()
+        parts.end_retries()
         if takes_effect:
             ranks.reduce(parts.without_inputs(gradients.leaves), gradients)
             gradients.deliver()

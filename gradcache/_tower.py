@@ -71,7 +71,7 @@ class Tower:
         self.is_training = torch.is_grad_enabled()
         self.first_calls: dict[MicroBatch, FirstCall] = {}
         self._state, self._ranks, self._inspect, self._progress = state, ranks, inspect, progress
-        self._audit, self._has_read = audit, False
+        self._audit, self._has_read, self._seen = audit, False, 0
         # Buffers that are put back before every call. The first entry is for spectral norm.
         self._pinned = [TensorCopies([])]
         self._read_only: set[MicroBatch] = set()  # A call has left their inputs unchanged.
@@ -99,10 +99,20 @@ class Tower:
     def read_all(self, kept: KeptGraphs) -> list[MicroBatch]:
         """Read the whole stream, for a schedule that does not go through it in one pass."""
         self._before_reading(kept)
-        batches = list(self.reader.read())
+        batches = list(self._read(put_away=True))
         kept.make_room()
         self._audit.on_arrival(self, batches)
         return batches
+
+    def _read(self, put_away: bool) -> Iterator[MicroBatch]:
+        """A step that starts over reads no loader again, so it skips what the loader has drawn."""
+        for batch in self.reader.read(put_away):
+            if batch.index == self._seen and not self.reader.is_in_memory:
+                if batch.drawn:
+                    self.random.restore(batch.drawn)
+                batch.drawn = self.random.capture()
+                self._seen += 1
+            yield batch
 
     def _before_reading(self, kept: KeptGraphs) -> None:
         if not self._has_read and self.reader.has_left_padding:
@@ -114,7 +124,7 @@ class Tower:
         """Read and load each micro-batch in turn. Kept graphs make way for its input and graph."""
 
         def arrivals() -> Iterator[MicroBatch]:
-            for batch in self.reader.read(put_away=self.is_training):
+            for batch in self._read(put_away=self.is_training):
                 kept.make_room(batch.kind, batch.elements)
                 self._audit.on_arrival(self, (batch,))
                 yield batch

@@ -18,8 +18,8 @@ class Transaction:
 
     def __init__(self, state: State, ranks: Ranks) -> None:
         self.gradients = Gradients({x for wrapper in ranks.wrappers for x in wrapper.hooked})
-        self._state, self._opening = state, Snapshot(state)
-        self._spare = [self._opening]
+        self._state, self.opening = state, Snapshot(state)
+        self._spare = [self.opening]
 
     def snapshot(self) -> Snapshot:
         """The present state. The first call must come before any change, and copies nothing."""
@@ -28,7 +28,7 @@ class Transaction:
     def roll_back(self) -> None:
         self.gradients.restore()
         self._state.random.claim_all()  # No later draw of ours would show who has moved them.
-        self._opening.restore()
+        self.opening.restore()
         self._state.random.settle()
 
 

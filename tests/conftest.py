@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import cuda_stand_in
+
 # The suite runs in two worker processes.
 torch.set_num_threads(1)
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # Otherwise, importing lightly goes online.
@@ -20,7 +22,11 @@ def seeded():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(cuda_stand_in.absence)
+    if item.get_closest_marker("card") and cuda_stand_in.runtime:
+        pytest.skip("only a real card can run this")
+    if item.get_closest_marker("stand_in") and not cuda_stand_in.runtime:
+        pytest.skip("only the stand-in for a card counts this")
 
 
 def pytest_collection_modifyitems(items):
@@ -35,5 +41,5 @@ def pytest_collection_finish():
 
 
 def pytest_ignore_collect(collection_path):
-    """The search for doctests would import the helpers, and one of them registers a device."""
+    """The search for doctests would import the helpers, and one of them installs the stand-in."""
     return (collection_path.is_file() and not collection_path.name.startswith("test_")) or None

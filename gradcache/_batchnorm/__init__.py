@@ -46,8 +46,8 @@ from gradcache._torch.modules import batch_counters, is_compiled
 class ExactBatchNorm:
     """The schedule of a tower that may use batch statistics. It takes the first route that works.
 
-    It hands over to `plain` if there turn out to be no statistics to pool. The stash's room is
-    shared among the `towers_left`, which include this one.
+    It hands over to `plain` if there turn out to be no statistics to pool. It may take `memory`
+    bytes of the device. The stash's other room is shared among the `towers_left`, this one too.
     """
 
     def __init__(
@@ -59,12 +59,13 @@ class ExactBatchNorm:
         weights: WeightWatch,
         check: ReplayCheck,
         route: Route,
+        memory: int,
         towers_left: int,
     ) -> None:
         self._tower, self._cache, self._kept = plain.tower, plain.cache, plain.kept
         self._stash, self._ranks, self._survey, self._weights = stash, ranks, survey, weights
         self._check, self._route, self._towers_left = check, route, towers_left
-        self._plain = plain
+        self._plain, self._memory = plain, memory
         self._chosen: Schedule = plain
         self._is_local: dict[int, bool] = {}
 
@@ -136,7 +137,7 @@ class ExactBatchNorm:
             schedule = Sweeps(tower, cache, sites, *checks, announce)
             schedule.encode(start)
             return schedule
-        limits = self._stash, self._kept, self._towers_left, self._route.room
+        limits = self._stash, self._kept, self._memory, self._towers_left, self._route.room
         with Allowance(tower.encoder, sites, *limits) as allowance:
             if name == "segments":
                 schedule = Segments(tower, cache, sites, allowance, self._check)

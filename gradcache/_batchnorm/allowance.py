@@ -25,7 +25,10 @@ class Tier(NamedTuple):
 
 
 class Allowance:
-    """One part in `towers_left` of `memory=` and of the stash's room, or `most` bytes if less."""
+    """`memory` bytes of the device, and one part in `towers_left` of the stash's room elsewhere.
+
+    The room elsewhere is `most` bytes, if that is less.
+    """
 
     def __init__(
         self,
@@ -33,17 +36,18 @@ class Allowance:
         sites: Sites,
         stash: Stash,
         kept: KeptGraphs,
+        memory: int,
         towers_left: int,
         most: int | None,
     ) -> None:
         self.stash, self._model, self._sites, self._kept = stash, encoder.model, sites, kept
         self._has_bus = encoder.device_type not in ("cpu", "mps")
         self.touch_price = _TOUCH if self._has_bus else _CPU_TOUCH
-        self._memory = kept.limit // towers_left
+        self._memory = memory
         self._elsewhere = stash.room() // towers_left
         self._elsewhere = self._elsewhere if most is None else min(self._elsewhere, most)
         self._host = min(stash.host_room() // towers_left, self._elsewhere)
-        self._taken = 0  # Of `memory=`.
+        self._taken = 0  # Of `memory`.
 
     def __enter__(self) -> "Allowance":
         """Other towers' graphs make way, until it is known how much the stash takes."""
@@ -69,7 +73,7 @@ class Allowance:
         return need <= self.tiers(graph)[-1].room
 
     def claim(self, need: int, graph: int, is_least: bool = False) -> int:
-        """Say what the stash will take, and allow it. Returns what is left of `memory=`.
+        """Say what the stash will take, and allow it. Returns what is left of `memory`.
 
         A claim that `is_least` will be followed by a larger one, which replaces it.
         """
@@ -79,8 +83,8 @@ class Allowance:
                 errno.ENOSPC,
                 f"Exact BatchNorm needs room for at least {in_units(need)} of activations, and has "
                 f"{in_units(on_device + self._elsewhere)}. Nothing was changed. Pass `offload=` a "
-                f"directory on a larger disk than {self.stash.directory!r}, give it device memory "
-                f"with `memory=`, use a smaller batch, {OR_MICRO}.",
+                f"directory on a larger disk than {self.stash.directory!r}, give it more device "
+                f"memory with `memory=`, use a smaller batch, {OR_MICRO}.",
             )
         self._announce(need - on_device, is_least)
         self.stash.expect(0 if is_least else need - on_device)
@@ -99,6 +103,7 @@ class Allowance:
             (self._model, "stash in a file" if spills else "stash"),
             f"Exact BatchNorm will keep {'at least ' * is_least}{in_units(size)} of activations in "
             f"{'host memory and ' * (spills and self._host > 0)}{place} during each step. The "
-            f"largest BatchNorm input is that of {self._sites.describe_largest()}. To keep them on "
-            f"the device, allow that with `memory=`; {OR_MICRO}.",
+            f"largest BatchNorm input is that of {self._sites.describe_largest()}. They stay on "
+            f"the device only as far as its free memory and `memory=` allow. Use a smaller batch, "
+            f"{OR_MICRO}.",
         )

@@ -17,6 +17,7 @@ from gradcache._inputs.refills import without_refills
 from gradcache._inputs.storages import unshared
 from gradcache._memory.mapped import Destination, Residence, files_of
 from gradcache._memory.stash import Stash, Stored
+from gradcache._random import RandomState
 from gradcache._torch import cudagraphs
 
 
@@ -33,6 +34,7 @@ class MicroBatch:
     ) -> None:
         self._residence, self.files = residence, files_of(flat.items)  # As `group` makes them.
         self._stream, self.index, self.structure = stream, index, flat.structure
+        self.drawn: RandomState | None = None  # Where a loader left the generators after it.
         self._hold(flat.items, origins)
 
     def _hold(self, items: list[Any], origins: dict[int, Origin]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradcache._memory.download import PINNED_BYTES, PINNED_COUNT
+from gradcache._memory.bus import Uploads, can_upload, has_pinned_copies
 from gradcache._torch.tensors import is_plain, is_sole_owner
 
 _MOST_AHEAD = 2**22  # Bytes. After a larger micro-batch, the next is not loaded ahead.
@@ -26,18 +26,17 @@ Clone = Callable[[Tensor], Tensor]
 
 
 def feed(
-    batches: Iterable[W], device: torch.device | None, read_only: Container[W] | None = None
+    batches: Iterable[W], device: torch.device | None, read_only: Container[W]
 ) -> Iterator[tuple[W, list[Any]]]:
     """Each micro-batch with its items on the device. The caller empties the list after use.
 
-    One that is not in `read_only` comes as a copy, since the model may write to it. With None,
-    nothing is copied.
+    One that is not in `read_only` comes as a copy, since the model may write to it.
     """
-    if device is not None and has_copy_stream(device):
+    if device is not None and has_pinned_copies(device):
         return _feed_ahead(batches, device, read_only)
     # The first copy's memory is not held, because an audit may need it before the second arrives.
     clones: Iterator[Clone] = chain([torch.clone], repeat(_Copies().clone))
-    return ((b, load(b.load(), device, _protects(b, read_only), next(clones))) for b in batches)
+    return ((b, load(b.load(), device, b not in read_only, next(clones))) for b in batches)
 
 
 class _Copies:
@@ -51,7 +50,7 @@ class _Copies:
         self._blocks: deque[Tensor] = deque(maxlen=4)
 
     def clone(self, tensor: Tensor) -> Tensor:
-        if tensor.numel() < 2**17 or not _is_plain_host_tensor(tensor) or tensor.is_conj():
+        if tensor.numel() < 2**17 or not can_upload(tensor) or tensor.is_conj():
             return tensor.clone()
         form = tensor.shape, tensor.stride(), tensor.dtype
         for block in filter(is_sole_owner, self._blocks):
@@ -60,14 +59,6 @@ class _Copies:
         self._blocks = deque(filterfalse(is_sole_owner, self._blocks), maxlen=4)
         self._blocks.append(tensor.clone())
         return self._blocks[-1].data
-
-
-def _protects(batch: W, read_only: Container[W] | None) -> bool:
-    return read_only is not None and batch not in read_only
-
-
-def has_copy_stream(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def load(
@@ -96,34 +87,35 @@ def _load(item: Any, device: torch.device | None, clone: Clone | None) -> Any:
 
 
 def _feed_ahead(
-    batches: Iterable[W], device: torch.device, read_only: Container[W] | None
+    batches: Iterable[W], device: torch.device, read_only: Container[W]
 ) -> Iterator[tuple[W, list[Any]]]:
     """Copy the next micro-batch on a side stream while the device computes on this one.
 
     Targets are allocated on the main stream, and a copy waits for the work queued before it. So
-    however far the host runs ahead, the device holds two inputs, or one if they are large. The host
-    waits only when it is so far ahead that the copies to come would pin too much of its memory.
+    however far the host runs ahead, the device holds two inputs, or one if they are large.
     """
-    main, side = torch.accelerator.current_stream(device), torch.Stream(device)
+    main, side, uploads = torch.accelerator.current_stream(device), torch.Stream(device), Uploads()
+
+    def start_copy(items: list[Any], protect: bool) -> list[Any]:
+        sources = {id(item): item for item in items if can_upload(item)}
+        others = iter(load([x for x in items if id(x) not in sources], device, protect))
+        targets = {key: torch.empty_like(item, device=device) for key, item in sources.items()}
+        side.wait_stream(main)
+        with side:
+            for key, item in sources.items():
+                uploads.copy(targets[key], item)
+        return [targets[id(item)] if id(item) in sources else next(others) for item in items]
+
     ready = None
-    queued: deque[tuple[Any, int]] = deque()  # Each copy's event, and the bytes that it pins.
     try:
         for batch in batches:
-            while len(queued) > PINNED_COUNT and sum(size for _, size in queued) > PINNED_BYTES:
-                queued.popleft()[0].synchronize()
             main.wait_stream(side)  # For `ready`, whose copy is the only one under way.
-            upcoming = (
-                batch,
-                _start_copy(batch.load(), _protects(batch, read_only), device, main, side),
-            )
+            upcoming = batch, start_copy(batch.load(), batch not in read_only)
             size = sum(item.nbytes for item in upcoming[1] if is_plain(item))
-            queued.append((side.record_event(), size))
-            while queued and queued[0][0].query():
-                queued.popleft()
             if ready is not None:
                 yield ready
             ready = upcoming
-            if size > _MOST_AHEAD and read_only is not None:
+            if size > _MOST_AHEAD:
                 main.wait_stream(side)
                 yield ready
                 ready = None
@@ -131,26 +123,3 @@ def _feed_ahead(
         main.wait_stream(side)  # Also before an abandoned target is freed.
     if ready is not None:
         yield ready
-
-
-def _start_copy(
-    items: list[Any], protect: bool, device: torch.device, main: Any, side: Any
-) -> list[Any]:
-    sources = {id(item): item for item in items if _is_plain_host_tensor(item)}
-    others = iter(load([x for x in items if id(x) not in sources], device, protect))
-    targets = {key: torch.empty_like(item, device=device) for key, item in sources.items()}
-    side.wait_stream(main)
-    with side:
-        for key, item in sources.items():
-            # Through `.data`, or the copy would count as a write by the model.
-            targets[key].data.copy_(_pinned(item), non_blocking=True)
-    return [targets[id(item)] if id(item) in sources else next(others) for item in items]
-
-
-def _pinned(tensor: Tensor) -> Tensor:
-    """Always a copy: the device reads it later, when the user may have refilled their buffer."""
-    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-
-
-def _is_plain_host_tensor(item: Any) -> bool:
-    return is_plain(item) and item.is_cpu and not item.requires_grad

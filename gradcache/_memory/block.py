@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradcache._memory import download
+from gradcache._memory import bus
 from gradcache._memory.file import Piece, Record
 from gradcache._memory.stash import Stash, Stored
 from gradcache._torch.tensors import is_sole_owner
@@ -24,7 +24,7 @@ class Block:
         self, stash: Stash, count: int, order: Sequence[int], piece: Piece, first: Tensor
     ) -> None:
         self._stash, self._device = stash, first.device
-        self._arriving: list[Stored] = []
+        self._arriving: dict[int, Stored] = {}  # The download that will fill each tensor.
         like = first[0] if isinstance(piece, slice) else first
         strides, size = [0] * like.dim(), 1
         for dim in reversed(order):
@@ -41,11 +41,11 @@ class Block:
     def write(self, piece: Piece, tensor: Tensor) -> None:
         place = self._home.place
         is_there = isinstance(place, Tensor) and place.device == tensor.device
-        if is_there or not download.can_download(tensor.device):
+        if is_there or not bus.has_pinned_copies(tensor.device):
             _write(self._stash, place, piece, tensor)
         else:
             landing = partial(_write, self._stash, place, piece)
-            self._arriving.append(self._stash.download(tensor, landing))
+            self._arriving |= dict.fromkeys(numbers(piece), self._stash.download(tensor, landing))
 
     def add(self, piece: Piece, tensor: Tensor) -> None:
         place = self._home.place
@@ -58,8 +58,8 @@ class Block:
 
     def read(self, piece: Piece) -> Tensor:
         """On the device that it came from. It may be the block's own memory."""
-        while self._arriving:
-            self._arriving.pop().land()
+        for number in self._arriving.keys() & numbers(piece):  # Waiting for all would stall.
+            self._arriving.pop(number).land()
         place = self._home.place
         if isinstance(place, Tensor):
             # With a version counter of its own, so that a write to another piece spoils no graph.
@@ -67,7 +67,11 @@ class Block:
         else:
             with self._stash.reporting_failures():
                 tensor = place.read(piece)
-        return tensor.to(self._device)
+        return self._stash.uploads.to(self._device, tensor)
+
+
+def numbers(piece: Piece) -> range:
+    return range(piece.start, piece.stop) if isinstance(piece, slice) else range(piece, piece + 1)
 
 
 def _write(stash: Stash, place: Tensor | Record, piece: Piece, tensor: Tensor) -> None:

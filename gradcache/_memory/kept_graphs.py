@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcache._errors import UsageError
-from gradcache._memory.room import DEVICE_SHARE, free_bytes
+from gradcache._memory.room import spare_bytes
 from gradcache._model.graphs import Graph
 from gradcache._torch import cudagraphs
 from gradcache._torch.autograd import clock, saved_tensors
@@ -153,8 +153,7 @@ def parse_memory(memory: Any, device: torch.device | None, weights: Iterable[Ten
     if memory is None:
         return None
     if memory == "auto":
-        gradients = sum(x.nbytes for x in weights if x.requires_grad and x.grad is None)
-        return max(0, int(DEVICE_SHARE * (free_bytes(device) - gradients)))
+        return spare_bytes(device, weights)
     match = (
         re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]+)", memory.strip().lower())
         if isinstance(memory, str)

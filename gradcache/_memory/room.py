@@ -4,7 +4,7 @@ import ctypes
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,7 +36,27 @@ def free_bytes(device: torch.device | None) -> int:
     if not reports_free_bytes(device):
         raise UsageError(f"{device} does not report its free memory. Give `memory` in bytes.")
     cached = module.memory_reserved(device) - module.memory_allocated(device)
-    return module.mem_get_info(device)[0] + cached
+    return _unreserved(device) + cached
+
+
+def spare_bytes(device: torch.device | None, weights: Iterable[torch.Tensor]) -> int:
+    """What activations may take of the free memory, in which the gradients must fit too."""
+    gradients = sum(x.nbytes for x in weights if x.requires_grad and x.grad is None)
+    return max(0, int(DEVICE_SHARE * (free_bytes(device) - gradients)))
+
+
+def has_own_memory(device: torch.device | None) -> bool:
+    """Whether it has memory apart from the host's, and can say how much of that is free."""
+    return device is not None and device.type not in ("cpu", "mps") and reports_free_bytes(device)
+
+
+def _unreserved(device: torch.device) -> int:
+    module = torch.get_device_module(device)
+    free, total = module.mem_get_info(device)
+    if device.type != "cuda":
+        return free
+    allowed = int(total * module.get_per_process_memory_fraction(device))
+    return max(0, min(free, allowed - module.memory_reserved(device)))
 
 
 def reports_free_bytes(device: torch.device) -> bool:
@@ -49,7 +69,7 @@ def unreserved_bytes(device: torch.device) -> int:
         return free_bytes(device)
     if not reports_free_bytes(device):
         return 0
-    return int(DEVICE_SHARE * torch.get_device_module(device).mem_get_info(device)[0])
+    return int(DEVICE_SHARE * _unreserved(device))
 
 
 def disk_room(directory: str) -> int:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import StorageError, UsageError
-from gradcache._memory import download, room
-from gradcache._memory.download import PINNED_BYTES, PINNED_COUNT
+from gradcache._memory import bus, room
+from gradcache._memory.bus import PINNED_BYTES, PINNED_COUNT
 from gradcache._memory.file import File, Record
 from gradcache._torch.tensors import is_plain
 
@@ -26,7 +26,7 @@ class Stored:
 
     def __init__(self, stash: "Stash") -> None:
         self._stash = stash
-        self._content: Tensor | Record | download.Download | None = None
+        self._content: Tensor | Record | bus.Download | None = None
         self._landing: Callable[[Tensor], None] | None = None  # Takes a download when it is done.
         self._charge = self._device_charge = 0  # The host and device memory that it counts for.
 
@@ -44,6 +44,9 @@ class Stored:
         with self._stash.reporting_failures():
             return place.read()
 
+    def load_to(self, device: torch.device) -> Tensor:
+        return self._stash.uploads.to(device, self.load())
+
     def holds(self, tensor: Tensor) -> bool:
         """Whether the stash keeps this very tensor, and not a copy."""
         return self._content is tensor
@@ -60,7 +63,7 @@ class Stored:
 
     def land(self) -> None:
         """Move a download out of pinned memory, which is scarce."""
-        if not isinstance(self._content, download.Download):
+        if not isinstance(self._content, bus.Download):
             return
         if self._landing is None:
             self._stash._place(self, self._content.wait(), self._content.nbytes, copy=True)
@@ -69,7 +72,7 @@ class Stored:
             self._hold(None)
 
     def _hold(
-        self, content: Tensor | Record | download.Download | None, host: int = 0, device: int = 0
+        self, content: Tensor | Record | bus.Download | None, host: int = 0, device: int = 0
     ) -> None:
         self._stash._held += host - self._charge
         self._stash._device_room -= device - self._device_charge
@@ -98,11 +101,19 @@ class Stash:
         self._stored: weakref.WeakSet[Stored] = weakref.WeakSet()
         self._arriving: deque[tuple[weakref.ref[Stored], int]] = deque()
         self._pinned = 0
+        self.uploads = bus.Uploads()
         if not self.is_automatic:
             self._open_in(offload)
 
     def allow_on_device(self, size: int) -> None:
         self._device_room += size
+
+    def leave_device(self) -> None:
+        """Drop what waits on the device, and allow nothing more there."""
+        for stored in list(self._stored):
+            if stored._device_charge:
+                stored._hold(None)
+        self._device_room = 0
 
     def put(self, tensor: Tensor, compact: bool = True, may_stay: bool = False) -> Stored:
         """Keep a detached tensor, to which nobody writes from now on.
@@ -117,10 +128,10 @@ class Stash:
         size, copy = _footprint(tensor, compact)
         if may_stay and size <= self._device_room:
             stored._hold(tensor.clone() if copy else tensor, device=size)
-        elif download.can_download(tensor.device):
+        elif bus.has_pinned_copies(tensor.device):
             return self.download(tensor)
         else:
-            host = tensor if download.shares_host_memory(tensor.device) else tensor.cpu()
+            host = tensor if bus.shares_host_memory(tensor.device) else tensor.cpu()
             self._place(stored, host, *_footprint(host, compact))
         self._land_oldest()
         return stored
@@ -128,7 +139,7 @@ class Stash:
     def download(self, tensor: Tensor, landing: Callable[[Tensor], None] | None = None) -> Stored:
         """Start a copy from the device. It ends up with `landing`, or else in the result."""
         stored = self._new()
-        stored._hold(download.Download(tensor), 0 if landing else tensor.nbytes)
+        stored._hold(bus.Download(tensor), 0 if landing else tensor.nbytes)
         stored._landing = landing
         self._arriving.append((weakref.ref(stored), tensor.nbytes))
         self._pinned += tensor.nbytes
@@ -142,9 +153,7 @@ class Stash:
         if size <= self._device_room:
             stored._hold(empty(device=device), device=size)
         elif self._held + size <= self._memory_budget:
-            stored._hold(
-                empty(device=device if download.shares_host_memory(device) else "cpu"), size
-            )
+            stored._hold(empty(device=device if bus.shares_host_memory(device) else "cpu"), size)
         else:
             with self.reporting_failures(size):
                 stored._hold(self._open_file().reserve(form))
@@ -234,7 +243,7 @@ class Stash:
         while self._arriving:
             reference, size = self._arriving[0]
             stored = reference()
-            if stored is not None and isinstance(stored._content, download.Download):
+            if stored is not None and isinstance(stored._content, bus.Download):
                 crowded = self._pinned > PINNED_BYTES and len(self._arriving) > PINNED_COUNT
                 if not (crowded or stored._content.done()):
                     return

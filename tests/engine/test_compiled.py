@@ -73,6 +73,7 @@ def test_results_that_cuda_graphs_would_overwrite(memory, monkeypatch):
 
 
 @pytest.mark.cuda
+@pytest.mark.card
 def test_reduce_overhead_on_a_gpu():
     model = mlp().float().cuda()
     twin, compiled = copy.deepcopy(model), torch.compile(model, mode="reduce-overhead")

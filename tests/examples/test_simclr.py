@@ -354,12 +354,6 @@ def test_too_few_images_are_explained(photos):
         simclr.main(["--data", str(photos)])
 
 
-@pytest.mark.cuda
-def test_it_picks_the_gpu(photos, tmp_path):
-    simclr.main(["--data", str(photos), "--out", str(tmp_path), "--batch", "4", "--steps", "2"])
-    assert all(tensor.is_cuda for tensor in saved(tmp_path)["model"].values())
-
-
 def test_a_resnet_is_chosen_on_the_command_line(photos, tmp_path, no_picture):
     options = "--encoder resnet18 --steps 1 --batch 2 --image-size 8"
     results = simclr.main(arguments(photos, tmp_path, *options.split()))

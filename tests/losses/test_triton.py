@@ -211,6 +211,7 @@ def test_it_compiles_within_shared_memory(architecture):
 
 
 @pytest.mark.cuda
+@pytest.mark.card
 def test_the_kernel_matches_dense_float64_on_a_gpu():
     device = torch.device("cuda", torch.cuda.device_count() - 1)  # Not the current one, if any.
     check_values(device, kernel.precision_for(device))
@@ -218,6 +219,7 @@ def test_the_kernel_matches_dense_float64_on_a_gpu():
 
 
 @pytest.mark.cuda
+@pytest.mark.card
 def test_the_kernel_repeats_bit_for_bit_and_never_waits_for_the_gpu():
     block = problem(5000, 4500, 200, device="cuda", columns=True)
     route, weights = Kernel(kernel.precision_for(block.a.device)), random_weights(block)
@@ -232,6 +234,7 @@ def test_the_kernel_repeats_bit_for_bit_and_never_waits_for_the_gpu():
 
 
 @pytest.mark.cuda
+@pytest.mark.card
 def test_the_kernel_passes_its_trial_on_a_gpu():
     block = problem(4096, 4096, 512, device="cuda", columns=True)
     route, reason = routes._trial(replace(routes._kind(block), timed=False))

@@ -320,17 +320,3 @@ def test_room_without_proc(system):
         assert room.memory_room() == 1000
     with mock.patch("os.sysconf", side_effect=ValueError):
         assert room.memory_room() == 2**30
-
-
-@pytest.mark.cuda
-def test_downloads_while_the_host_runs_ahead(stash):
-    x = torch.randn(2, 8, 64, 64).to(memory_format=torch.channels_last)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        on_device, held = x.cuda(), []
-        for factor in range(20):
-            torch.cuda._sleep(5_000_000)
-            held.append(stash.put((on_device * factor)[:, :5]))
-    for factor, stored in enumerate(held):
-        back = stored.load()
-        assert torch.equal(back, (x * factor)[:, :5]) and not back.is_pinned()
-        assert back.is_contiguous(memory_format=torch.channels_last)

@@ -1,7 +1,7 @@
 """Runs checks in helper processes, and reports each check by itself.
 
 A check is a function `check_*` in a module `checks_*`. It is named "module.function". A worker is
-a module whose main program calls `serve`. There are two: `world` and `tests.devices.runner`.
+a module whose main program calls `serve`, as `world` does.
 """
 
 import ast
@@ -25,7 +25,7 @@ from tests.support.paths import ROOT
 def find_checks(module, only=""):
     """The module's checks whose function names match `only`.
 
-    The module is not imported, since that may load a large library or register a device.
+    The module is not imported, since that may load a large library.
     """
     source = Path(importlib.util.find_spec(module).origin).read_text()
     functions = [node.name for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]

@@ -76,7 +76,7 @@ def taking(way):
             stack.enter_context(as_if_large())
         if way == "fewer cuts":
             stack.enter_context(with_few_cuts())
-        yield {
+        yield {"memory": 0} | {
             "segments": {"batch_norm": Route("segments")},
             "wide": {"batch_norm": Route("segments"), "memory": "64MiB"},
             "files": {"batch_norm": Route("segments"), "offload": directory},

@@ -112,7 +112,7 @@ class Lane(DispatchMode):
 
     def load(self, stored: Stored, device: torch.device, elements: int) -> Tensor:
         """Fetch a tensor from the stash. While it is unchanged, paging it out costs nothing."""
-        tensor = self.aside(lambda: stored.load().to(device), elements)
+        tensor = self.aside(lambda: stored.load_to(device), elements)
         self.pager.note(tensor, is_new=True, copy=stored)
         return tensor
 

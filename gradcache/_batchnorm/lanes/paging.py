@@ -121,7 +121,7 @@ class Pager:
         for reference, layout in page.layouts:
             if (tensor := alive(reference)) is not None:
                 assert page.copy is not None
-                whole = page.copy.load().to(tensor.device) if whole is None else whole
+                whole = page.copy.load_to(tensor.device) if whole is None else whole
                 tensor.data = whole.as_strided(*layout)
         for identity in page.tensors if page.layouts else ():
             self._away.pop(identity, None)

@@ -164,7 +164,7 @@ class Stashed:
         if (flat := stored.at_hand(span.device)) is not None:
             return _unchanged(flat, span.version if span.is_original else None)
         if self._lane is None:
-            return stored.load().to(span.device)
+            return stored.load_to(span.device)
         return self._lane.load(stored, span.device, span.length)
 
 

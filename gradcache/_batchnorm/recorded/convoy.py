@@ -15,9 +15,9 @@ from gradcache._batchnorm.recorded.itinerary import Visit
 from gradcache._batchnorm.recorded.plan import Plan, Segment
 from gradcache._batchnorm.recorded.tape import Symbol
 from gradcache._cache.cache import Cache, Share
-from gradcache._inputs import subclasses, transfer
+from gradcache._inputs import subclasses
 from gradcache._inputs.reader import MicroBatch
-from gradcache._memory.block import Block
+from gradcache._memory.block import Block, numbers
 from gradcache._memory.file import Piece
 from gradcache._memory.stash import Stash
 from gradcache._random import RandomState
@@ -117,7 +117,7 @@ class Convoy:
             try:
                 done = [(pending[0], run(pending[0]))]
             except TooWide:
-                pending.extendleft(reversed(_numbers(pending.popleft())))
+                pending.extendleft(reversed(numbers(pending.popleft())))
                 continue
             pending.popleft()
             yield done.pop()
@@ -177,12 +177,12 @@ class Convoy:
         }
 
     def _inputs(self, piece: Piece) -> Tensors:
-        batches = [self.batches[number] for number in _numbers(piece)]
-        loaded = [items for _, items in transfer.feed(batches, self._tower.encoder.device)]
-        inputs = {}
+        loaded = [self.batches[number].load() for number in numbers(piece)]
+        device, inputs = self._tower.encoder.device, {}
         for position, value in enumerate(self.plan.tape.inputs):
-            if value:  # Plain tensors, as the tape was recorded with.
+            if value and value not in inputs:  # Plain tensors, as the tape was recorded with.
                 parts = [subclasses.plain(items[position]) for items in loaded]
+                parts = [self._stash.uploads.to(device or x.device, x) for x in parts]
                 inputs[value] = _stack(parts, value.order) if isinstance(piece, slice) else parts[0]
         return inputs
 
@@ -214,7 +214,7 @@ class Convoy:
         parts: dict[Any, Any] = {
             v: tensors[v].unbind() if is_wide else [tensors[v]] for v in values
         }
-        for offset, number in enumerate(_numbers(piece)):
+        for offset, number in enumerate(numbers(piece)):
             items = [parts[x][offset] if isinstance(x, Symbol) else x for x in tape.outputs]
             yield self.batches[number], Flat(items, tape.structure)
 
@@ -227,10 +227,6 @@ class Convoy:
     def _drop(self, visit: Visit) -> None:
         for value in visit.drops:
             del self._values[value]
-
-
-def _numbers(piece: Piece) -> range:
-    return range(piece.start, piece.stop) if isinstance(piece, slice) else range(piece, piece + 1)
 
 
 def _stack(parts: list[Tensor], order: list[int]) -> Tensor:

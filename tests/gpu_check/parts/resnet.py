@@ -13,7 +13,7 @@ from tests.gpu_check.grading import FLOORS, computing_in, grade, gradient_of, pl
 from tests.gpu_check.models import convnet, objective, paired_loss, pictures
 from tests.gpu_check.sizes import ON_CARD, pick
 
-COUNT, SIDE, MICRO_BATCHES = pick(256, 8), pick(224, 8), pick([64, 2], [4, 2])
+COUNT, SIDE, MICRO_BATCHES = pick(128, 8), pick(224, 8), pick([32, 2], [4, 2])
 
 
 def resnet50():
@@ -45,7 +45,7 @@ def check_beside_rivals(findings, model, images, size):
 
     methods = {
         "gradcache": step,
-        'gradcache, `memory="auto"`': partial(step, memory="auto"),
+        "gradcache, `memory=0`": partial(step, memory=0),
         "gradcache, taking turns": partial(step, batch_norm=Route("lanes")),
         'gradcache, `batch_norm="micro"`': partial(step, batch_norm="micro"),
         **rivals.loops(encode, images.split(size), paired_loss),
