@@ -1,5 +1,6 @@
 """Compares random programs with plain autograd: `python -m tests.audit.fuzz COUNT [FIRST_SEED]`."""
 
+import copy
 import random
 import sys
 import tempfile
@@ -7,16 +8,20 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import nn
 
 import gradcache
 from tests.support.programs import draw_program
+from tests.support.programs.limits import listed_limit, recording
+from tests.support.programs.outputs import READS_PADDING
 
 EXACT, REFUSED, INVALID = "exact", "refused", "invalid in plain torch"
-WARNED = "warned of a buffer that is read and written"
-WRONG, FALSE_ALARM, FOREIGN = "silently wrong", "false alarms", "foreign errors"
-ALLOWED, FAILURES = (EXACT, REFUSED, INVALID, WARNED), (WRONG, FALSE_ALARM, FOREIGN)
+LIMITED = "wrong under a listed limit"
+WRONG, FALSE_ALARM, FOREIGN = "wrong", "false alarms", "foreign errors"
+ALLOWED, FAILURES = (EXACT, REFUSED, INVALID, LIMITED), (WRONG, FALSE_ALARM, FOREIGN)
+PARTS = ("loss", "gradient", "weights", "buffers", "buffers' gradients")
 TOLERANCE = 1e-8
 
 
@@ -27,21 +32,62 @@ def call(function, value):
 
 
 def state_of(models):
-    """All gradients in one vector, and all buffers in another."""
+    """One vector for each of the PARTS after the loss."""
+
+    def gradients(tensors):
+        return [torch.zeros_like(x) if x.grad is None else x.grad for x in tensors]
+
     modules = nn.ModuleList(models)
-    grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in modules.parameters()]
+    weights, buffers = list(modules.parameters()), list(modules.buffers())
     return [
         torch.cat([torch.zeros(1), *(x.detach().flatten().double() for x in tensors)])
-        for tensors in (grads, modules.buffers())
+        for tensors in (gradients(weights), weights, buffers, gradients(buffers))
     ]
 
 
-def plain_step(program, models, samples):
+def everything(models):
+    """What a refusal must leave as it was, in a form that `==` compares."""
+    _, numpy_keys, *numpy_place = np.random.get_state()
+    arrays = [numpy_keys, *(x.numpy() for x in (torch.get_rng_state(), *state_of(models)))]
+    return [random.getstate(), numpy_place, *(array.tobytes() for array in arrays)]
+
+
+def seed_generators(seed):
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def autocast(is_enabled):
+    return torch.autocast("cpu", torch.bfloat16, is_enabled)
+
+
+def distance(found, expected):
+    return float((found - expected).norm() / expected.norm().clamp(min=1))
+
+
+def plain_step(program, models, samples, seed, has_autocast=False):
+    """The PARTS, after plain autograd on the whole batch."""
+    seed_generators(seed)
     triples = zip(program.towers, models, samples, strict=True)
-    outputs = [call(model, tower.inputs.collate(each)) for tower, model, each in triples]
-    loss = call(program.loss, tuple(outputs) if len(outputs) > 1 else outputs[0])
+    with autocast(has_autocast):
+        outputs = [call(model, tower.inputs.collate(each)) for tower, model, each in triples]
+        loss = call(program.loss, tuple(outputs) if len(outputs) > 1 else outputs[0])
     (loss * program.options.get("scaler", 1)).backward()
-    return loss.detach()
+    return [loss.detach(), *state_of(models)]
+
+
+def reference(program, plain, samples, seed):
+    """The PARTS in float64, and how far a step may be from each."""
+    if program.precision == "float64":
+        return plain_step(program, plain, samples, seed), [TOLERANCE] * len(PARTS)
+    precise = [model.double() for model in copy.deepcopy(plain)]
+    fill_gradients(program, precise)
+    expected = plain_step(program, precise, samples, seed)
+    rounded = plain_step(program, plain, samples, seed, program.precision == "autocast")
+    # The error of plain autograd can be small by luck, so two roundings are always allowed.
+    floor = 2 * torch.finfo(torch.bfloat16).eps
+    return expected, [3 * error + floor for error in map(distance, rounded, expected)]
 
 
 def cached_step(program, models, streams, directory, before):
@@ -53,13 +99,20 @@ def cached_step(program, models, streams, directory, before):
         options["forward"] = call
     arguments = (tuple(models), streams) if len(models) > 1 else (models[0], streams[0])
     if program.entry == "cached_loss":
-        loss = gradcache.cached_loss(*arguments, program.loss, **options)
+        with autocast(program.precision == "autocast"):
+            loss = gradcache.cached_loss(*arguments, program.loss, **options)
         # The forward has taken effect. A later refusal must leave things as they are now.
-        before[:] = [torch.get_rng_state(), *state_of(models)]
+        before[:] = everything(models)
         (loss * scale).backward()
         return loss.detach()
     scaler = torch.amp.GradScaler("cpu", init_scale=scale) if scale != 1 else None
-    return gradcache.step(*arguments, program.loss, scaler=scaler, **options)
+    with autocast(program.precision == "autocast"):
+        return gradcache.step(*arguments, program.loss, scaler=scaler, **options)
+
+
+def fill_gradients(program, models):
+    for weight in nn.ModuleList(models).parameters() if program.has_gradients else ():
+        weight.grad = torch.ones_like(weight) if weight.requires_grad else None
 
 
 def twins(program, seed):
@@ -67,8 +120,7 @@ def twins(program, seed):
     for _ in range(2):
         torch.default_generator.manual_seed(seed)
         models = program.build()
-        for weight in nn.ModuleList(models).parameters() if program.has_gradients else ():
-            weight.grad = torch.ones_like(weight) if weight.requires_grad else None
+        fill_gradients(program, models)
         yield models
 
 
@@ -82,32 +134,45 @@ def update(models, plain):
         weight.grad = twin.grad = None
 
 
+def is_ambiguous(tower, samples, pieces):
+    """Whether these micro-batches could have come from another whole, with another result."""
+    reads_padding = bool(READS_PADDING & set(tower.outputs))
+    hides_padding = reads_padding and tower.inputs.hides_padding(samples, pieces)
+    return hides_padding or tower.inputs.may_be_views(samples, pieces)
+
+
 def judge_step(program, step, models, plain, rng, directory):
-    inputs = [tower.inputs for tower in program.towers]
-    samples = [each.samples(rng, step.rows, step.longest) for each in inputs]
+    inputs, seed = [tower.inputs for tower in program.towers], rng.getrandbits(32)
+    samples = step.samples or [each.samples(rng, step.rows, step.longest) for each in inputs]
+    pieces = [each.pieces(rng, step.rows, step.size) for each in inputs]
     try:
-        expected = [plain_step(program, plain, samples), *state_of(plain)]
+        with recording(plain) as calls:
+            expected, tolerances = reference(program, plain, samples, seed)
     except (RuntimeError, ValueError) as error:
         return INVALID, str(error)
-    before = [torch.get_rng_state(), *state_of(models)]
+    seed_generators(seed)
+    before = everything(models)
     try:
-        streams = [i.micro_batches(rng, s, step.size) for i, s in zip(inputs, samples, strict=True)]
+        triples = zip(inputs, samples, pieces, strict=True)
+        streams = [each.micro_batches(some, step.size, cuts) for each, some, cuts in triples]
         found = [cached_step(program, models, streams, directory, before), *state_of(models)]
     except gradcache.GradCacheError as error:
-        if not all(map(torch.equal, before, [torch.get_rng_state(), *state_of(models)])):
+        if everything(models) != before:
             return WRONG, f"A refusal left a trace: {error}"
-        return FALSE_ALARM if program.is_right else REFUSED, str(error)
+        is_right = program.is_right and not any(map(is_ambiguous, program.towers, samples, pieces))
+        return FALSE_ALARM if is_right else REFUSED, str(error)
     except Exception as error:
         return FOREIGN, repr(error)
-    for name, a, b in zip(("loss", "gradient", "buffers"), found, expected, strict=True):
-        if not (error := float((a - b).norm() / b.norm().clamp(min=1))) <= TOLERANCE:
-            return WRONG, f"The error of the {name} is {error:.2g}."
+    for name, a, b, tolerance in zip(PARTS, found, expected, tolerances, strict=True):
+        if not (error := distance(a, b)) <= tolerance:
+            limit = listed_limit(program, plain, calls, pieces)
+            return LIMITED if limit else WRONG, f"The error of the {name} is {error:.2g}. {limit}"
     return EXACT, ""
 
 
-def judge(seed, directory):
+def judge(program, directory, seed=0):
     """The outcome of one program, and the reason for it."""
-    program, rng = draw_program(seed), random.Random(-seed)
+    rng = random.Random(-seed)
     models, plain = twins(program, seed)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -117,10 +182,6 @@ def judge(seed, directory):
                 break
             update(models, plain)
     said = [str(each.message) for each in caught if each.category is gradcache.GradCacheWarning]
-    has_such_a_buffer = any("running centre" in tower.layers for tower in program.towers)
-    is_told = has_such_a_buffer and any("buffer that it also writes" in each for each in said)
-    if outcome == WRONG and is_told and reason.startswith("The error"):
-        outcome = WARNED
     return outcome, f"{step}: {reason:.200} Warnings: {[each[:110] for each in said]}"
 
 
@@ -128,8 +189,9 @@ def run(seeds):
     """Yield each outcome with a report that is enough to find the fault."""
     with tempfile.TemporaryDirectory() as directory:
         for seed in seeds:
-            outcome, reason = judge(seed, directory)
-            yield outcome, f"Seed {seed}, {outcome}. {reason}\n  {draw_program(seed)}"
+            program = draw_program(seed)
+            outcome, reason = judge(program, directory, seed)
+            yield outcome, f"Seed {seed}, {outcome}. {reason}\n  {program}"
 
 
 def main(count, first=0):
@@ -137,7 +199,7 @@ def main(count, first=0):
     counts = Counter()
     for outcome, report in run(range(first, first + count)):
         counts[outcome] += 1
-        if outcome in FAILURES:
+        if outcome in (LIMITED, *FAILURES):
             print(report, flush=True)
     for outcome in (*ALLOWED, *FAILURES):
         print(f"{counts[outcome]:>7}  {outcome}")

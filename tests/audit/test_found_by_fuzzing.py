@@ -7,14 +7,13 @@ import torch
 from torch import nn
 
 from gradcache import GradCacheError, split, step
+from tests.audit import fuzz
+from tests.support.programs import Program, Step, Tower
 from tests.support.programs.inputs import Inputs
 from tests.support.programs.layers import DOUBLE, Apply, linear, masked_mean, with_backward
 from tests.support.programs.outputs import by_label, masked, score
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*stacks \\d+ views"),
-    pytest.mark.filterwarnings("error:(?!.*stacks \\d+ views):gradcache.GradCacheWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::gradcache.GradCacheWarning")
 X = torch.randn(8, 3, generator=torch.Generator().manual_seed(0), **DOUBLE)
 LATE = torch.tensor([0, 0, 0, 0, 0, 0, 1, 2])  # The first micro-batches have one class.
 TEXT = Inputs("text", "tuple", "collate", "right", 3)
@@ -170,3 +169,63 @@ def test_an_evenly_cut_tower_beside_a_packed_one_with_its_sizes():
     assert [len(batch["input_ids"]) for batch in packed] == [2, 3]
     forwards = lambda m, batch: m(batch["input_ids"][:, 0]), None
     step((nn.Embedding(7, 3), linear(3)), (packed, iter([X[:3], X[3:5]])), score, forward=forwards)
+
+
+def spelled(*words, labels=None):
+    """Texts with the given tokens."""
+    pairs = zip(map(torch.tensor, words), labels or [0] * len(words), strict=True)
+    return [
+        {"y": torch.tensor(y), "input_ids": x, "attention_mask": x.sign(), "tags": x % 3}
+        for x, y in pairs
+    ]
+
+
+def labelled(*labels):
+    return [{"y": torch.tensor(y), "x": x} for y, x in zip(labels, X, strict=False)]
+
+
+def tower(inputs, layers, outputs):
+    return Tower(inputs, layers, outputs, 1, False, "masked mean" if inputs.kind == "text" else "")
+
+
+def assert_exact_or_refused(towers, *steps):
+    shares_model = len(towers) > 1 and towers[0] is towers[1]
+    program = Program(towers, shares_model, list(steps), "step", {}, False)
+    outcome, reason = fuzz.judge(program, directory=None)
+    assert outcome in (fuzz.EXACT, fuzz.REFUSED), reason
+
+
+def test_a_normalised_gradient_of_rows_that_the_first_samples_do_not_choose():
+    inputs = Inputs("vectors", "mapping", "collate", "right", 3)
+    chooser = tower(inputs, ["normalised gradient"], ["chosen rows"])
+    assert_exact_or_refused([chooser], Step(6, 2, samples=[labelled(1, 0, 0, 0, 1, 1)]))
+
+
+def test_a_centred_gradient_in_a_model_that_two_towers_share():
+    inputs = Inputs("text", "tuple", "split", "left", 4)
+    shared = tower(inputs, ["idle dropout", "centre only the gradient"], ["rows", "padding"])
+    first = spelled([6, 3, 6], [1, 6, 5], [4], [4, 4], labels=[1, 0, 2, 1])
+    second = spelled([2, 6], [5, 2], [1], [3, 2], labels=[1, 0, 1, 0])
+    assert_exact_or_refused([shared, shared], Step(4, 2, samples=[first, second]))
+
+
+def test_mixing_that_only_the_statistics_of_batch_norm_show():
+    inputs = Inputs("text", "mapping", "tokens", "right", 2)
+    hidden = tower(inputs, ["centre", "batch norm"], ["zero prototypes"])
+    assert_exact_or_refused([hidden], Step(2, 2, samples=[spelled([4, 4, 1], [5])]))
+
+
+def test_a_centred_gradient_after_a_first_step_on_equal_texts():
+    inputs = Inputs("text", "mapping", "generator", "right", 3)
+    centred = tower(inputs, ["centre only the gradient"], ["rows", "labels"])
+    equal = spelled([1], [1], [1], labels=[0, 1, 1])
+    varied = spelled([5, 2, 3], [1, 5, 4], [4, 2, 1, 3], [4])
+    assert_exact_or_refused([centred], Step(3, 1, samples=[equal]), Step(4, 2, samples=[varied]))
+
+
+def test_slight_mixing_beside_infinities_and_chosen_rows():
+    inputs = Inputs("text", "two texts", "tokens with collate", "right", 4)
+    layers = ["reentrant checkpoint", "linear", "centre slightly"]
+    mixer = tower(inputs, layers, ["rows", "mask of infinities", "chosen rows"])
+    samples = spelled([3, 4], [3, 6], [3], [3, 2], [3, 4, 6], [3, 4], labels=[2, 2, 0, 0, 0, 1])
+    assert_exact_or_refused([mixer], Step(6, 3, samples=[samples]))

@@ -1,14 +1,22 @@
 """Draws tiny random training programs. All sizes are small, so that they often coincide."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
 from torch import nn
 
-from tests.support.programs import layers, outputs
-from tests.support.programs.inputs import CUT, PACKED, WORDS, Inputs, draw_inputs
+from tests.support.programs import layers, outputs, state
+from tests.support.programs.inputs import (
+    BY_HAND,
+    MIXING,
+    PACKED,
+    STACKING,
+    WORDS,
+    Inputs,
+    draw_inputs,
+)
 from tests.support.programs.layers import DOUBLE, LAYERS, POOLINGS, linear
 from tests.support.programs.outputs import OUTPUTS
 
@@ -28,20 +36,50 @@ class Tower:
     def is_right(self):
         """Whether the library has no reason to refuse this."""
         forms = [OUTPUTS[name] for name in self.outputs]
-        can_unpack = self.inputs.stream not in PACKED or all(f.has_whole_rows for f in forms)
-        reads_padding = self.inputs.stream in PACKED and self.pooling not in layers.MASKED
         return (
-            can_unpack
-            and not (reads_padding and self.inputs.stream != "tokens")
-            and all(form.is_right for form in forms)
+            all(form.is_right for form in forms)
             and all(name in layers.RIGHT for name in self.layers)
+            and (not self._reorders_rows or all(form.has_whole_rows for form in forms))
+            and self.inputs.arrangement not in MIXING
+            # The step leaves the padding in packed text, if it gets the list that `split` made.
+            and (not self._reads_changed_padding or self.inputs.stream == "tokens")
+            and not self._has_state_out_of_order
         )
+
+    @property
+    def _reorders_rows(self):
+        return self.inputs.stream in PACKED or self.inputs.arrangement in STACKING
+
+    @property
+    def _reads_changed_padding(self):
+        """Whether the model reads padding that a micro-batch need not have as the whole has it."""
+        if self.pooling in layers.MASKED:
+            return False
+        is_real = self.pooling == "last position" and self.inputs.side == "left"
+        return self.inputs.stream in PACKED or (self.inputs.is_self_padded and not is_real)
+
+    @property
+    def _has_state_out_of_order(self):
+        """A queue records the order of the rows, and a second call reads the first one's centre."""
+        calls_again = bool(outputs.CALLS_TRUNK_AGAIN & set(self.outputs))
+        if "written queue" in self.layers and (calls_again or self._reorders_rows):
+            return True
+        return "running centre" in self.layers and calls_again
 
     @property
     def is_plain(self):
         """Whether the fixed rules of check=False are enough for it."""
-        is_trimmed = self.inputs.stream in PACKED and self.pooling not in layers.MASKED
-        return not is_trimmed and set(self.outputs) <= {"rows", "numbers", "labels", "scale"}
+        return set(self.outputs) <= {"rows", "numbers", "labels", "scale"} and not (
+            self._reads_changed_padding or self.inputs.arrangement or self.moves_state
+        )
+
+    @property
+    def moves_state(self):
+        return any(name in state.MOVING for name in self.layers)
+
+    @property
+    def depends_on_size(self):
+        return any(name in layers.SIZE_DEPENDENT for name in self.layers)
 
     @property
     def has_batch_norm(self):
@@ -80,14 +118,18 @@ class Model(nn.Module):
         c = SimpleNamespace(**self.tower.inputs.fields(args, kwargs))
         if self.tower.inputs.kind == "text":
             c.real, c.tokens = c.attention_mask > 0, self.words(c.input_ids)
-            c.tokens = c.tokens + 0.1 * c.real.cumsum(1).double()[..., None]
+            c.tokens = c.tokens + 0.1 * c.real.cumsum(1).to(c.tokens)[..., None]
             c.rows = POOLINGS[self.tower.pooling](self, c)
             if hasattr(c, "other_ids"):
                 c.rows = c.rows + (self.words(c.other_ids) * c.other_ids[..., None]).sum(1) / 4
         elif self.tower.inputs.kind == "ragged":
-            c.rows = self.stem(torch.stack([x.mean(0) for x in c.x]))
+            c.rows = self.stem(torch.stack([x.mean(0) for x in c.x]).to(self.stem.weight))
         else:
-            c.rows = self.stem(c.x)
+            c.rows = self.stem(c.x.to(self.stem.weight))
+        if hasattr(c, "pool"):
+            c.rows = c.rows + (c.rows[:, :1] + c.pool).sin().mean(1, keepdim=True)
+        if hasattr(c, "shift"):
+            c.rows = c.rows + c.shift[:, None]
         c.z = self.trunk(c.rows)
         groups = {name: OUTPUTS[name].make(self, c) for name in self.tower.outputs}
         return groups if self.tower.returns_mapping else tuple(groups.values())
@@ -97,7 +139,9 @@ class Model(nn.Module):
 class Step:
     rows: int
     size: int
-    longest: int
+    longest: int = 0
+    # The samples of each tower. Without them, they are drawn.
+    samples: list | None = field(default=None, repr=False)
 
 
 @dataclass
@@ -108,15 +152,17 @@ class Program:
     entry: str
     options: dict
     has_gradients: bool  # Whether `.grad` holds something before the step.
+    precision: str = "float64"  # Or "autocast" or "bfloat16", the dtype of the weights.
 
     @property
     def is_right(self):
         return all(tower.is_right for tower in self.towers)
 
     def build(self):
-        if self.shares_model:
-            return [Model(self.towers[0])] * 2
-        return [Model(tower) for tower in self.towers]
+        dtype = {"float64": torch.float64, "autocast": torch.float32, "bfloat16": torch.bfloat16}
+        towers = self.towers[:1] if self.shares_model else self.towers
+        models = [Model(tower).to(dtype[self.precision]) for tower in towers]
+        return models * 2 if self.shares_model else models
 
     def loss(self, *args, **kwargs):
         """It takes the outputs as the library passes them, and is no sum over the samples."""
@@ -133,40 +179,51 @@ def draw_tower(rng):
     forms = rng.sample(list(outputs.OF_ANY_INPUT), rng.choice([1, 1, 2]))
     if inputs.kind == "text" and rng.random() < 0.7:
         forms[0] = rng.choice(list(outputs.OF_TEXT))
+    if inputs.arrangement == "row numbers":
+        forms.append("row numbers")
     # Without an output that has rows, the audit cannot know how other streams were cut.
-    is_known = inputs.stream in ("split", "auto", "collate", "tokens")
-    # A buffer that no output depends on follows the micro-batches, without a warning.
-    needs_rows = not is_known or "running centre" in names
-    if "rows" not in forms and (rng.random() < 0.7 or needs_rows):
+    is_known = inputs.has_known_collator or inputs.stream in ("split", "auto", "tokens")
+    if "rows" not in forms and (rng.random() < 0.7 or not is_known):
         forms.insert(rng.randint(0, len(forms)), "rows")
-    if outputs.READS_PADDING & set(forms) and inputs.stream not in CUT + PACKED:
-        inputs.shows_padding = True
-        inputs.stream = inputs.stream.removeprefix("tokens with ")
-    # The full batch is no reference for a model that reads the padding of a loader.
-    poolings = list(POOLINGS) if inputs.stream in CUT + PACKED else layers.MASKED
-    if inputs.stream not in CUT + PACKED:
-        forms = ["lengths" if name == "width" else name for name in forms]
-    pooling = rng.choice(["masked mean"] * 6 + poolings) if inputs.kind == "text" else ""
-    tower = Tower(inputs, names, forms, rng.randint(1, 4), rng.random() < 0.3, pooling)
-    if not tower.is_right:
-        tower.layers = [name for name in names if name not in layers.HIDING]
-    return tower
+    pooling = rng.choice(["masked mean"] * 6 + list(POOLINGS)) if inputs.kind == "text" else ""
+    return Tower(inputs, names, forms, rng.randint(1, 4), rng.random() < 0.3, pooling)
+
+
+def draw_16_bit_tower(rng):
+    inputs = draw_inputs(rng)
+    if inputs.arrangement in MIXING:
+        inputs.arrangement = ""
+    names = rng.choices(layers.RIGHT_IN_16_BITS, k=rng.choice([0, 1, 2]))
+    if rng.random() < 0.3:
+        names.append(rng.choice(layers.WRONG_IN_16_BITS))  # No later layer makes it smaller.
+    forms = ["rows", *rng.sample(outputs.IN_16_BITS, rng.randint(0, 1))]
+    pooling = "masked mean" if inputs.kind == "text" else ""
+    return Tower(inputs, names, forms, rng.randint(1, 4), rng.random() < 0.3, pooling)
+
+
+def draw_step(rng, towers):
+    if any(tower.depends_on_size for tower in towers):
+        size = rng.randint(3, 5)  # Two micro-batches together are large enough to show the fault.
+        return Step(rng.randint(2 * size, 3 * size + 1), size, rng.randint(1, 5))
+    size = rng.choice([1, 2, 2, 3, 4])
+    return Step(rng.randint(2, 3 * size + 1), size, rng.randint(1, 5))
 
 
 def draw_program(seed):
     rng = random.Random(seed)
-    towers, shares_model = [draw_tower(rng)], False
+    precision = rng.choice(["float64"] * 18 + ["autocast", "bfloat16"])
+    draw = draw_tower if precision == "float64" else draw_16_bit_tower
+    towers, shares_model = [draw(rng)], False
     if rng.random() < 0.1:
         shares_model = rng.random() < 0.5
-        towers.append(towers[0] if shares_model else draw_tower(rng))
+        towers.append(towers[0] if shares_model else draw(rng))
         # Uneven sizes that equal a packed tower's are taken for a lost order, and refused.
         for tower in towers if any(each.inputs.stream in PACKED for each in towers) else ():
-            if tower.inputs.stream in ("by hand", "tokens with collate"):
+            if tower.inputs.stream in (*BY_HAND, "tokens with collate"):
                 tower.inputs.stream = "loader"
-    steps = [
-        Step(rng.randint(2, 3 * size + 1), size, rng.randint(1, 5))
-        for size in rng.choices([1, 2, 2, 3, 4], k=rng.choice([1, 1, 1, 2]))
-    ]
+    # In 16 bits, the states of the twins would drift apart from one step to the next.
+    count = rng.choice([1, 1, 1, 2]) if precision == "float64" else 1
+    steps = [draw_step(rng, towers) for _ in range(count)]
     options = {}
     if rng.random() < 0.2:
         options["memory"] = rng.choice([2048, "1MiB"])
@@ -176,9 +233,11 @@ def draw_program(seed):
         options["scaler"] = 4.0
     if rng.random() < 0.1 and not any(tower.has_batch_norm for tower in towers):
         options["batch_norm"] = "micro"
+    if rng.random() < 0.05 and not any(tower.moves_state for tower in towers):
+        options["state"] = "micro"
     if rng.random() < 0.1:
         options["forward"] = "explicit"
     if rng.random() < 0.5 and all(tower.is_right and tower.is_plain for tower in towers):
         options["check"] = False
     entry = rng.choice(["step", "step", "cached_loss"])
-    return Program(towers, shares_model, steps, entry, options, rng.random() < 0.2)
+    return Program(towers, shares_model, steps, entry, options, rng.random() < 0.2, precision)

@@ -143,6 +143,8 @@ OF_TEXT = {
     "time first": Output(lambda m, c: (c.tokens.transpose(0, 1), c.real.T), masked, is_right=False),
     "token mean": Output(lambda m, c: (token_losses(c).sum() / c.real.sum(),), is_right=False),
 }
-OUTPUTS = OF_ANY_INPUT | OF_TEXT
-# Their losses read the padding. Where each micro-batch is padded on its own, one must show how.
-READS_PADDING = {"tokens, mask, tags", "tokens, unused mask", "padding"}
+OUTPUTS = OF_ANY_INPUT | OF_TEXT | {"row numbers": Output(lambda m, c: (c.row_numbers,))}
+# Their losses depend on the side of the padding, or on the value that pads the tags.
+READS_PADDING = {"tokens, mask, tags", "padding"}
+CALLS_TRUNK_AGAIN = {"two views", "unequal views"}
+IN_16_BITS = ["numbers", "labels", "views with labels", "transposed", "scale", "prototypes"]
