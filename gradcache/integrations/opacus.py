@@ -7,7 +7,7 @@ whose gradient is not finite, is left out with a warning. docs/privacy.md has th
 The reported epsilon rests on three things that no code here can see:
 
 - The batch is exactly one batch of the loader from `make_private`, without `rand_on_empty`.
-- `collate_fn` treats each record alone. Padding has a fixed length, or the model masks it.
+- `collate_fn` treats each record alone. Padding is masked, or `forward=` gives it a fixed length.
 - Losses, warnings and errors are not published, and a step that raised is not taken again.
 """
 
@@ -34,7 +34,7 @@ from gradcache.integrations._privacy.guard import guarding
 from gradcache.integrations._privacy.history import history_of
 from gradcache.integrations._privacy.leaves import Outsiders
 from gradcache.integrations._privacy.losses import RecordLosses
-from gradcache.integrations._privacy.padding import check_padding
+from gradcache.integrations._privacy.padding import refuse_read_padding
 from gradcache.integrations._privacy.probe import Probe
 from gradcache.integrations._privacy.records import Records
 from gradcache.integrations._privacy.report import Report
@@ -60,7 +60,7 @@ def per_example_step(
     Args:
         model: From `PrivacyEngine.make_private`.
         batch: One whole batch of its loader, which may be empty. No record's part of it may depend
-            on the others, so pad to a fixed length or mask the padding.
+            on the others, so mask the padding or pad to a fixed length in `forward`.
         loss_fn: A mean or a sum over examples, as `loss_reduction` said. It is called on each
             example alone. A coupled loss is refused.
         optimizer: From `make_private` too.
@@ -76,7 +76,7 @@ def per_example_step(
     losses = RecordLosses(loss_fn, optimizer.loss_reduction, total.parameters, parts.outsiders)
     examples = Examples(parts.encoder, records, losses, total, parts.outsiders)
     with guarding("record", parts.inventory, parts.history, total, parts.outsiders):
-        check_padding(records, parts.probe, parts.history, report)
+        refuse_read_padding(records, parts.probe, parts.history, loss_fn)
         size = CouplingTest(records, examples, parts.probe, total).safe_size(micro_batch, report)
         loss = examples.add_all(size, report)
     total.release()
@@ -103,7 +103,7 @@ def group_step(
 
     Args:
         batch: One whole batch of the private loader. No record's part of it may depend on the
-            others, so pad to a fixed length or mask the padding.
+            others, so mask the padding or pad to a fixed length in `forward`.
         groups: Their number, which must not depend on the batch.
         assignment: Each record's group. By default it is drawn uniformly. It must not depend on
             the other records, as a position in the batch does.
@@ -131,7 +131,7 @@ def group_step(
     with allowing_opacus(), shadowed(model, hooks_enabled=False):
         refuse_unsupported(parts.encoder.inventory)
         with guarding("group", parts.inventory, parts.history, total, parts.outsiders):
-            check_padding(records, parts.probe, parts.history, report)
+            refuse_read_padding(records, parts.probe, parts.history, loss_fn)
             loss = units.add_all(members, micro_batch, report)
     bound = 2 * optimizer.max_grad_norm
     total.release(max_grad_norm=bound, expected_batch_size=groups, loss_reduction="mean")

@@ -233,22 +233,70 @@ def masked(model, batch):
 
 @either_step
 @pytest.mark.parametrize("side", ["right", "left"])
-def test_unmasked_padding_to_the_longest_record_is_refused(take, side):
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_unmasked_padding_to_the_longest_record_is_refused(take, side, steps_before):
     parts, options = private(nn.Embedding(50, 3)), {"micro_batch": 4, "forward": unmasked}
-    take(parts[0], texts([4] * 8, side), F.cross_entropy, parts[1], **options)
+    for _ in range(steps_before):
+        take(parts[0], texts([4] * 8, side), F.cross_entropy, parts[1], **options)
     for lengths in ([4] * 8 + [40], [4] * 8):
         assert_refused(take, parts, texts(lengths, side), "fixed length", forward=unmasked)
 
 
 @either_step
-def test_unmasked_padding_of_a_fixed_length_is_taken_with_one_warning(take):
+def test_unmasked_padding_of_frames_is_refused(take):
+    batch = pad_sequence([data(n, 4) for n in (3, 4, 9, 2)], True), torch.arange(4) % 3
+    assert_refused(take, private(mlp()), batch, "fixed length", forward=unmasked)
+
+
+@either_step
+def test_unmasked_padding_beside_positions_is_refused(take):
+    ids, labels = texts([3, 4, 9, 2])
+    batch = ids, labels, torch.arange(9).repeat(4, 1)
+    assert_refused(take, private(nn.Embedding(50, 3)), batch, "fixed length", forward=unmasked)
+
+
+@either_step
+def test_unmasked_padding_on_the_last_dimension_is_refused_once_its_length_changes(take):
+    def over_time(model, batch):
+        return model(batch[0].mT).mean(1), batch[1]
+
+    def spectra(*lengths):
+        return pad_sequence([data(n, 4) for n in lengths], True).mT, torch.arange(len(lengths)) % 3
+
+    parts = private(mlp())
+    take(parts[0], spectra(3, 3, 3), F.cross_entropy, parts[1], micro_batch=4, forward=over_time)
+    assert_refused(take, parts, spectra(3, 4, 9), "fixed length", forward=over_time)
+
+
+@either_step
+def test_padding_that_only_the_loss_reads_is_refused(take):
+    def loss(tokens, labels):
+        return F.cross_entropy(tokens.mean(1), labels)
+
+    assert_refused(take, private(nn.Embedding(50, 3)), texts([3, 4, 9, 2]), "fixed length", loss)
+
+
+@each_alone
+@pytest.mark.filterwarnings("error::gradcache.GradCacheWarning")
+def test_unmasked_padding_to_a_fixed_length_in_the_forward_is_private(take):
+    def fixed(model, batch):
+        return unmasked(model, (F.pad(batch[0], (0, 40 - batch[0].shape[1])), batch[1]))
+
+    module = nn.Embedding(50, 3).double()
+    model, optimizer, *_ = private(copy.deepcopy(module), lr=0)
+    for longest in (40, 9):
+        batch = texts([2, 3, 2, longest, 4])
+        take(model, batch, F.cross_entropy, optimizer, micro_batch=2, forward=fixed)
+        assert_close(sum_before_noise(optimizer), each_record(module, batch, fixed))
+
+
+@pytest.mark.parametrize("words", [2, 5, 50])
+def test_tokens_that_repeat_by_chance_are_not_taken_for_padding(words):
     model, optimizer, _, engine = private(nn.Embedding(50, 3))
-    with pytest.warns(GradCacheWarning, match="fixed length") as caught:
-        for _ in range(3):
-            batch = texts([4] * 8 + [40])
-            take(model, batch, F.cross_entropy, optimizer, micro_batch=4, forward=unmasked)
-    assert sum(each.category is GradCacheWarning for each in caught) == 1
-    assert engine.accountant.history == [(0.0, 0.1, 3)]
+    for _ in range(5):
+        batch = torch.randint(words, (40, 12)), torch.arange(40) % 3
+        per_example_step(model, batch, F.cross_entropy, optimizer, micro_batch=40, forward=unmasked)
+    assert engine.accountant.history == [(0.0, 0.1, 5)]
 
 
 @each_alone

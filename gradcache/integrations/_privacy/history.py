@@ -18,7 +18,7 @@ class History:
 
     holds_records: dict[str, bool] = field(default_factory=dict)  # For each list in the batch.
     parts: int | None = None  # The length of a batch that is a list.
-    lengths: dict[str, int] = field(default_factory=dict)  # Of each tensor's dimension 1.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # In the first batch.
     has_worked: bool = False  # Whether any unit has been computed.
     refusals: dict[Hashable, str] = field(default_factory=dict)  # For each set-up.
 

@@ -1,10 +1,12 @@
-"""Finds padding that depends on the batch and that the model does not mask.
+"""Refuses padding that the model or the loss reads.
 
 Through such padding the longest record would change every other record's gradient. One batch
-cannot show whether its length is fixed, so the first gets a warning, and a change is refused.
+cannot show that its length is fixed, so the result must not depend on that length at all. A model
+that needs a fixed length passes if `forward=` pads to it.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,75 +16,95 @@ from gradcache import _tree
 from gradcache.integrations._privacy.history import History, UnsafeError
 from gradcache.integrations._privacy.probe import Probe, differ
 from gradcache.integrations._privacy.records import Records
-from gradcache.integrations._privacy.report import Report, ends_the_step
+from gradcache.integrations._privacy.report import ends_the_step
 
 _SLACK = 10  # Inputs of two lengths get different kernels, which round differently.
-_REMEDY = "Pad to a fixed length in `collate_fn`, or mask the padding in the model."
 
 
-def check_padding(records: Records, probe: Probe, history: History, report: Report) -> None:
-    tensors = {
-        path: x
-        for path, x in records.arrays.items()
-        if isinstance(x, Tensor) and x.dim() > 1 and x.layout == torch.strided
-    }
-    new, changed = defaultdict(list), defaultdict(list)  # Paths, for each length.
-    for path, tensor in tensors.items():
-        if path not in history.lengths:
-            history.lengths[path] = tensor.shape[1]
-            if not tensor.is_floating_point():
-                new[tensor.shape[1]].append(path)
-        elif history.lengths[path] != tensor.shape[1]:
-            changed[tensor.shape[1]].append(path)
-    for paths in changed.values():
-        if _reads_padding(records, paths, probe):
+def refuse_read_padding(
+    records: Records, probe: Probe, history: History, loss_fn: Callable[..., Tensor]
+) -> None:
+    """Try dimension 1, and any later one whose size has changed since the first batch.
+
+    The later ones are not always tried, because the dark border of an image looks like padding.
+    """
+    alike: dict[tuple[int, int], dict[str, Tensor]] = defaultdict(dict)  # By dimension and size.
+    for path, x in records.arrays.items():
+        if isinstance(x, Tensor) and x.layout == torch.strided and x.numel():
+            first = history.shapes.setdefault(path, x.shape)
+            for dim in range(1, x.dim()):
+                if dim == 1 or first[dim : dim + 1] != x.shape[dim : dim + 1]:
+                    alike[dim, x.shape[dim]][path] = x
+    for (dim, _), tensors in alike.items():
+        if _reads_padding(records, list(tensors.values()), dim, probe, loss_fn):
             raise UnsafeError(
-                f"The length of {paths[0]} changes from batch to batch, and the model's output "
-                "depends on its padding. So one long record would change the gradient of all "
-                f"others, which breaks the privacy bound. {_REMEDY}"
-            )
-    for paths in new.values():
-        if _reads_padding(records, paths, probe):
-            report.doubts.append(
-                f"The model's output depends on the padding of {paths[0]}. The reported epsilon "
-                f"holds only if that length does not depend on the batch. {_REMEDY}"
+                f"The result depends on the padding of {next(iter(tensors))}. If its length comes "
+                "from the longest record, that record changes the gradient of all others, which "
+                "breaks the privacy bound. Mask the padding in the model and the loss. Or pad to "
+                "a fixed length inside `forward=`, even if `collate_fn` does so too, as in "
+                "`F.pad(ids, (0, 128 - ids.shape[1]))`."
             )
 
 
-def _reads_padding(records: Records, paths: list[str], probe: Probe) -> bool:
-    """Whether the two most padded records both give other outputs with less padding."""
-    tensors = [records.arrays[path] for path in paths]
-    length = tensors[0].shape[1]
-    if records.count < 2 or any(x.numel() == 0 for x in tensors):
+def _reads_padding(
+    records: Records, tensors: list[Tensor], dim: int, probe: Probe, loss_fn: Callable[..., Tensor]
+) -> bool:
+    """Whether the two most padded records give another result with less padding."""
+    rows, spare, start = _most_padded([x.movedim(dim, 1) for x in tensors])
+    if not spare:
         return False
-    sides = []
-    for on_the_right in (True, False):
-        runs = torch.stack([_run(x.flip(1) if on_the_right else x) for x in tensors]).amin(0)
-        runs[runs == length] = 0  # Such a record is empty, or has no padding to be told apart.
-        sides.append((int(runs.sum()), on_the_right, runs))
-    _, on_the_right, runs = max(sides, key=lambda side: side[:2])
-    for run, row in zip(*(each.tolist() for each in runs.topk(2)), strict=True):
-        if run < 2:
-            return False
-        kept = slice(length - run + 1) if on_the_right else slice(run - 1, None)
-        if not _changes(records.take([row]), [x[row : row + 1] for x in tensors], kept, probe):
-            return False
-    return True
+
+    def changes(members: list[int], loss: Callable[..., Tensor] | None = None) -> bool:
+        def trim(item: Tensor) -> Tensor:
+            if not any(x.dtype == item.dtype and torch.equal(x[members], item) for x in tensors):
+                return item
+            return item.narrow(dim, start, item.shape[dim] - spare).contiguous()
+
+        batch = records.take(members)
+        return _differ([batch, _tree.map_tensors(trim, batch)], probe, loss)
+
+    # Outputs for each token have two shapes, so only the loss tells whether their padding counts.
+    return all(changes([row]) for row in rows) or changes(rows, loss_fn)
 
 
-def _run(tensor: Tensor) -> Tensor:
-    """For each row, how many of its first entries are equal."""
-    is_same = (tensor == tensor[:, :1]).reshape(*tensor.shape[:2], -1).all(2)
-    return is_same.cumprod(1).sum(1).cpu()
+def _most_padded(tensors: list[Tensor]) -> tuple[list[int], int, int]:
+    """Two rows, how much of dimension 1 both can spare, and where the rest of it starts."""
+    # A tensor that is the same for all records, such as their positions, shows no padding.
+    tensors = [x for x in tensors if not all(torch.equal(row, x[0]) for row in x)]
+    best: tuple[list[int], int, int] = [], 0, 0
+    for edge in (-1, 0) if tensors else ():
+        runs = torch.tensor([[_run(row, row[edge], edge) for row in x] for x in tensors]).amin(0)
+        runs[runs == tensors[0].shape[1]] = 0  # Such a record has no padding to be told apart.
+        lengths, rows = (each.tolist() for each in runs.topk(2))
+        spare = lengths[1] - 1  # One entry stays, because it may mark the end of the record.
+        if spare > best[1] and any(_is_padding(x, rows, edge) for x in tensors):
+            best = rows, spare, spare if edge == 0 else 0
+    return best
 
 
-def _changes(record: Any, padded: list[Tensor], kept: slice, probe: Probe) -> bool:
-    def trim(item: Tensor) -> Tensor:
-        is_padded = any(x.dtype == item.dtype and torch.equal(x, item) for x in padded)
-        return item[:, kept].contiguous() if is_padded else item
+def _is_padding(tensor: Tensor, rows: list[int], edge: int) -> bool:
+    """Whether two rows end in one value, which mostly occurs in such runs and not by chance."""
+    value, other = tensor[rows, edge]
+    if not torch.equal(value, other):
+        return False
+    in_runs = sum(_run(row, value, edge) for row in tensor)
+    return 2 * in_runs > sum(int(_matches(row, value).sum()) for row in tensor)
 
+
+def _run(row: Tensor, value: Tensor, edge: int) -> int:
+    """How many entries have this value from the row's start on, or its end if `edge` is -1."""
+    matches = _matches(row, value)
+    return int((matches.flip(0) if edge else matches).cumprod(0).sum())
+
+
+def _matches(row: Tensor, value: Tensor) -> Tensor:
+    """It takes one row at a time, so that the memory does not grow with the batch."""
+    return (row == value).reshape(len(row), -1).all(1)
+
+
+def _differ(batches: list[Any], probe: Probe, loss_fn: Callable[..., Tensor] | None) -> bool:
     try:
-        found = probe.outputs([record, _tree.map_tensors(trim, record)], with_randomness=False)
+        found = probe.outputs(batches, with_randomness=False, loss_fn=loss_fn)
     except Exception as error:
         if ends_the_step(error):
             raise

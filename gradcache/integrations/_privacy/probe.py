@@ -1,6 +1,6 @@
 """Calls the model on a few records for a test, and compares the outputs of two such calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +9,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcache import _tree
+from gradcache._calling import call_loss
 from gradcache._encoder import Encoder
 from gradcache._precision import tolerance, without_autocast
 from gradcache._state.snapshot import State, in_modes
+
+Loss = Callable[..., Tensor] | None
 
 
 class _Draws(TorchDispatchMode):
@@ -45,28 +48,31 @@ class Probe:
             torch.clear_autocast_cache()  # A cast that was cached under `no_grad` has no graph.
 
     def outputs(
-        self, batches: list[Any], with_randomness: bool = True
+        self, batches: list[Any], with_randomness: bool = True, loss_fn: Loss = None
     ) -> list[list[Tensor]] | None:
-        """Each batch's output tensors, under the same random draws. None if those cannot be had."""
+        """Each batch's output tensors, or their loss, under the same random draws. Else None."""
         resting = dict.fromkeys(self._encoder.inventory.modules, False)
         for modes in ({}, resting) if with_randomness else (resting,):
             with in_modes(modes):
-                calls = [self._call(batch) for batch in batches]
+                calls = [self._call(batch, loss_fn) for batch in batches]
             if all(draws == calls[0][1] for _, draws in calls):
                 return [tensors for tensors, _ in calls]
         return None
 
-    def _call(self, batch: Any) -> tuple[list[Tensor], Any]:
+    def _call(self, batch: Any, loss_fn: Loss) -> tuple[list[Tensor], Any]:
         try:
             with without_autocast(self._encoder.device_type):  # Its rounding hides weak effects.
-                return self._call_as_it_is(batch)
+                return self._call_as_it_is(batch, loss_fn)
         except RuntimeError:  # The model may mix dtypes that only autocast reconciles.
-            return self._call_as_it_is(batch)
+            return self._call_as_it_is(batch, loss_fn)
 
-    def _call_as_it_is(self, batch: Any) -> tuple[list[Tensor], Any]:
+    def _call_as_it_is(self, batch: Any, loss_fn: Loss) -> tuple[list[Tensor], Any]:
         draws = _Draws()
         with torch.no_grad(), self.rewinding():
-            items = _tree.flatten(self._encoder.call_on_copy(batch, draws)).items
+            output = self._encoder.call_on_copy(batch, draws)
+            with draws:
+                output = output if loss_fn is None else call_loss(loss_fn, output)
+            items = _tree.flatten(output).items
             drawn = draws.shapes, self._random.capture()
         return [item for item in items if isinstance(item, Tensor)], drawn
 
