@@ -1,7 +1,9 @@
 """A loss for the trainers of sentence-transformers, whose batches may be larger than the device."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -9,20 +11,21 @@ from torch import Tensor, nn
 
 from gradcache import cached_loss, split
 from gradcache._arguments import for_each
-from gradcache._errors import GradCacheError, InexactError, UsageError, warn_once
+from gradcache._errors import GradCacheError, InexactError, UsageError
 from gradcache._inputs.packing import has_padded_text
 from gradcache._options import Options
 from gradcache.integrations._extras import needs_extra
 
 with needs_extra("sentence_transformers"):
     from sentence_transformers.sparse_encoder.losses import SpladeLoss
+    from transformers import Trainer
 
     from gradcache.integrations._sentence import losses
     from gradcache.integrations._sentence.answers import Answers, Encoders, unwrapped
     from gradcache.integrations._sentence.plan import Call, Features, Unplanned, usual_calls
     from gradcache.integrations._sentence.report import Result
-    from gradcache.integrations._sentence.saving import SavesLoss
-    from gradcache.integrations._sentence.sharding import ShardedTraining, check_stock_trainer
+    from gradcache.integrations._sentence.saving import SavesLoss, ensure_saving
+    from gradcache.integrations._sentence.sharding import ShardedTraining, refuse_stock_trainer
 
 __all__ = ["CachedLoss", "ShardedTraining"]
 
@@ -78,7 +81,16 @@ class CachedLoss(nn.Module):
         # What is run, from the inside out. It is a list, so that the trainer sees no more modules.
         self._layers: list[Any] = [loss if takes_features else losses.OnColumns(model, loss)]
         self._plans: dict[Hashable, list[Call]] = {}
-        self._is_saved = self._has_sharded_training = False
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """A trainer that is being made moves its loss to the device, and tells it nothing else."""
+        trainer = _preparing_trainer()
+        if trainer is not None and not isinstance(trainer, ShardedTraining):
+            is_trained = any(x.requires_grad for x in self._own_state().values())
+            refuse_stock_trainer(trainer, is_trained)
+            if is_trained:
+                ensure_saving(trainer, self._own_state)
+        return super()._apply(*args, **kwargs)
 
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Any:
         columns = list(sentence_features)
@@ -155,23 +167,16 @@ class CachedLoss(nn.Module):
                 "labels, so the data set needs at least one other."
             )
         losses.refuse_wrapper_around(self.model)
-        is_trained = any(x.requires_grad for x in self._own_state().values())
-        if not self._has_sharded_training:
-            check_stock_trainer(self, unwrapped(self.model), is_trained)
-        if is_trained and not (self._is_saved or self._has_sharded_training):
-            warn_once(
-                (self, "saving"),
-                f"{self._name} has parameters of its own, and the trainer saves only the model's, "
-                "so a resumed run would reset them. Pass it `callbacks=[loss.callback()]`.",
-            )
 
     @property
     def _name(self) -> str:
         return getattr(self.loss, "__name__", type(self.loss).__name__)
 
     def callback(self, name: str = "loss.pt") -> SavesLoss:
-        """A trainer callback that keeps the loss's own parameters in each checkpoint's `name`."""
-        self._is_saved = True
+        """A trainer callback that keeps the loss's own state in each checkpoint's `name`.
+
+        A trainer gets one by itself if the loss has trainable parameters.
+        """
         return SavesLoss(self._own_state, name)
 
     def _own_state(self) -> dict[str, Tensor]:
@@ -205,6 +210,13 @@ class CachedLoss(nn.Module):
 
     def _describe(self) -> str:
         return " ".join(repr(self.loss).split()) if isinstance(self.loss, nn.Module) else self._name
+
+
+def _preparing_trainer() -> Any:
+    """The trainer whose `prepare_loss` has led to this call, if there is one."""
+    frames = (f for f, _ in walk_stack(sys._getframe()) if f.f_code.co_name == "prepare_loss")
+    callers = (frame.f_locals.get("self") for frame in frames)
+    return next((each for each in callers if isinstance(each, Trainer)), None)
 
 
 def _regularizer_weight(name: str) -> property:

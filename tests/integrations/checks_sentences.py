@@ -139,9 +139,10 @@ def check_our_loss_and_its_metrics(rank, world):
 
 
 def check_resume_with_a_learnable_temperature_and_the_model_card(rank, world):
-    def run(directory, checkpoint=None):
+    def run(directory, checkpoint=None, has_callback=False):
         loss = cached(model := s.dense(), losses.CLIPLoss(0.1, learnable=True).double())
-        keywords, saving = {"callbacks": [loss.callback()]}, {"save_strategy": "steps"}
+        keywords = {"callbacks": [loss.callback()] if has_callback else []}
+        saving = {"save_strategy": "steps"}
         trainer = s.trainer(
             directory, model, loss, s.data(), world, keywords, save_steps=2, **saving
         )
@@ -151,7 +152,10 @@ def check_resume_with_a_learnable_temperature_and_the_model_card(rank, world):
     with fresh(rank, world) as directory:
         checkpoint = Path(directory, "checkpoint-2")
         straight = run(directory)
-        torch.testing.assert_close(run(directory, checkpoint), straight, rtol=0, atol=1e-12)
+        for has_callback in (False, True):
+            resumed = run(directory, checkpoint, has_callback)
+            torch.testing.assert_close(resumed, straight, rtol=0, atol=1e-12)
+        assert [file.name for file in Path(directory).glob("checkpoint-3/loss*")] == ["loss.pt"]
         card = (checkpoint / "README.md").read_text()
         for part in ("loss:CachedLoss", "loss:CLIPLoss", '"tokens": 24', "gao2021scaling"):
             assert part in card

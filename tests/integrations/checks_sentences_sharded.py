@@ -1,7 +1,6 @@
 """`CachedLoss` under the real trainer with FSDP2 and ZeRO 1 to 3, against plain autograd."""
 
 import copy
-import warnings
 from pathlib import Path
 
 import peft
@@ -15,7 +14,7 @@ from sentence_transformers.sentence_transformer.evaluation import TripletEvaluat
 from torch.utils.data import SequentialSampler
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from gradcache import GradCacheError, GradCacheWarning
+from gradcache import GradCacheError
 from gradcache.integrations.sentence_transformers import CachedLoss, ShardedTraining
 from gradcache.losses import CLIPLoss
 from tests.support import engines
@@ -35,11 +34,12 @@ def in_order(dataset, batch_size, drop_last, **_):
     return DefaultBatchSampler(SequentialSampler(dataset), batch_size, drop_last)
 
 
-def encoder(has_lora=False):
+def encoder(has_lora=False, has_dense=True):
     unset_hf_deepspeed_config()  # Or the model would be sharded as it is loaded, in float32.
     torch.manual_seed(0)
     model = s.dense()
-    model.append(Dense(s.WIDTH, s.WIDTH).double())
+    if has_dense:
+        model.append(Dense(s.WIDTH, s.WIDTH).double())
     if has_lora:
         model.add_adapter(peft.LoraConfig(r=2, target_modules=["query", "value"]))
     return model.double()
@@ -84,27 +84,30 @@ def make(kind, place, world, model, loss, base=Trainer, keywords=None, **setting
     return base(model, args, s.data(), s.data().take(s.ROWS), loss=cached, **keywords or {})
 
 
-def check_the_stock_trainer_trains_and_evaluates(rank, world):
+def check_the_stock_trainer_trains_only_what_it_can_save(rank, world):
     def ranking(a, b):
         return torch.nn.functional.cross_entropy(20 * cosines(a, b), torch.arange(len(a)))
 
-    expected_loss = reference(expected := encoder(), ranking)
-    for kind in KINDS:
-        model, tolerance = encoder(), precision(kind)[1]
+    def start(kind, place, model, base):
         loss = theirs.MultipleNegativesRankingLoss(model, gather_across_devices=True)
-        with (
-            sharded(kind, rank, world, **LAYERS if kind == "fsdp2" else {}) as place,
-            warnings.catch_warnings(record=True) as caught,
-        ):
-            warnings.simplefilter("always", GradCacheWarning)
-            stock = st.SentenceTransformerTrainer
-            trainer = make(kind, place, world, model, loss, stock, eval_on_start=True)
+        return make(kind, place, world, model, loss, base, eval_on_start=True)
+
+    expected_loss = reference(expected := encoder(has_dense=False), ranking)
+    for kind in KINDS:
+        is_sharded, tolerance = kind in ("fsdp2", "zero3"), precision(kind)[1]
+        model, refused = encoder(has_dense=False), encoder(has_dense=not is_sharded)
+        stock = st.SentenceTransformerTrainer
+        with sharded(kind, rank, world, **LAYERS if kind == "fsdp2" else {}) as place:
+            with pytest.raises(GradCacheError, match=r"cannot save it.*ShardedTraining"):
+                start(kind, place, refused, stock)
+            trainer = start(kind, place, model, Trainer if is_sharded else stock)
             trainer.train()
             assert trainer.evaluate()["eval_loss"] == pytest.approx(expected_loss, 10 * tolerance)
-        engines.assert_same_state(model, expected, tolerance)
-        ours = [str(each.message) for each in caught if each.category is GradCacheWarning]
-        is_warned = kind in ("fsdp2", "zero3")
-        assert ["cannot save it" in each for each in ours] == [True] * is_warned, ours
+            trainer.save_model(final := str(Path(place[0], "final")))
+            trainer.accelerator.wait_for_everyone()
+            unset_hf_deepspeed_config()
+            saved = st.SentenceTransformer(final, **s.FLOAT64).double()
+        engines.assert_same_state(saved, expected, tolerance)
 
 
 def check_lora_a_temperature_checkpoints_and_resume(rank, world):

@@ -18,7 +18,7 @@ from sentence_transformers.sparse_encoder import losses as sparse
 from sentence_transformers.sparse_encoder.modules import SparseAutoEncoder
 from torch import nn
 
-from gradcache import GradCacheError, GradCacheWarning, losses
+from gradcache import GradCacheError, losses
 from gradcache.integrations.sentence_transformers import CachedLoss
 from tests.support import sentences as s
 from tests.support.measure import peak_bytes
@@ -198,12 +198,6 @@ def test_terms_cannot_be_weighted_outside():
         loss(columns_for(model, 2))["base_loss"].backward()
     loss.document_regularizer_weight, splade.document_regularizer_weight = 0.2, 0.3
     with pytest.raises(GradCacheError, match="not the loss inside"):
-        loss(columns_for(model, 2))
-
-
-def test_a_loss_s_own_parameters_need_the_callback():
-    loss = CachedLoss(model := s.dense(), losses.CLIPLoss(learnable=True), tokens=32)
-    with pytest.warns(GradCacheWarning, match=r"loss.callback\(\)"):
         loss(columns_for(model, 2))
 
 

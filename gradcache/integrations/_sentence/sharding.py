@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from accelerate.state import AcceleratorState
+from sentence_transformers.base.modules import Dense
 from torch import Tensor, nn
 from transformers import Trainer
 
 from gradcache._cleanup import shadowed
-from gradcache._errors import InexactError, UsageError, warn_once
+from gradcache._errors import InexactError, UsageError
 from gradcache.integrations._trainer.loss_training import LossTrainer
 
 _REMEDY = "Use `class Trainer(ShardedTraining, SentenceTransformerTrainer)` as the trainer."
@@ -55,8 +55,6 @@ class ShardedTraining(LossTrainer, _WholeCheckpoints):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for loss in self._cached_losses():
-            loss._has_sharded_training = True
         self._adopt_loss()
         known = {*self.model.parameters(), *self._loss_parameters()}
         others = (x for x in self._losses().parameters() if x.requires_grad and x not in known)
@@ -70,7 +68,7 @@ class ShardedTraining(LossTrainer, _WholeCheckpoints):
         return nn.ModuleList(self.loss.values()) if isinstance(self.loss, dict) else self.loss
 
     def _cached_losses(self) -> list[Any]:
-        return [each for each in self._losses().modules() if hasattr(each, "_has_sharded_training")]
+        return [each for each in self._losses().modules() if hasattr(each, "_own_state")]
 
     def _tensors_of_loss(self) -> dict[str, Tensor]:
         return {
@@ -80,24 +78,21 @@ class ShardedTraining(LossTrainer, _WholeCheckpoints):
         }
 
 
-def check_stock_trainer(loss: nn.Module, model: nn.Module, has_parameters: bool) -> None:
-    """For a `CachedLoss` whose trainer does not derive from `ShardedTraining`."""
-    engine = AcceleratorState._shared_state.get("distributed_type")
-    if has_parameters and engine == "DEEPSPEED":
+def refuse_stock_trainer(trainer: Trainer, has_parameters: bool) -> None:
+    """For a trainer without `ShardedTraining`, whose loss may have parameters of its own."""
+    has_engine = trainer.is_deepspeed_enabled
+    if has_engine and has_parameters:
         raise InexactError(
             "The loss has parameters of its own, which this trainer leaves outside the DeepSpeed "
             f"engine's model. {_REMEDY}"
         )
-    if engine in ("DEEPSPEED", "FSDP") and _is_sharded(model):
-        warn_once(
-            (loss, "sharded"),
-            "The model is sharded, and this trainer cannot save it: it fails under FSDP, and "
-            f"writes empty weights under ZeRO-3. {_REMEDY}",
+    is_zero3 = has_engine and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
+    has_dense = any(isinstance(module, Dense) for module in trainer.model.modules())
+    if trainer.is_fsdp_enabled or is_zero3 or (has_engine and has_dense):
+        raise InexactError(
+            "This trainer would train the model, but cannot save it: it writes empty weights under "
+            f"ZeRO-3, and fails under FSDP and on a Dense layer under DeepSpeed. {_REMEDY}"
         )
-
-
-def _is_sharded(model: nn.Module) -> bool:
-    return any(hasattr(x, "device_mesh") or hasattr(x, "ds_id") for x in model.parameters())
 
 
 @contextmanager
