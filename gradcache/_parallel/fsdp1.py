@@ -16,9 +16,14 @@ from torch import distributed as dist
 from gradcache._errors import InexactError
 from gradcache._model.graphs import Graph, Survey
 from gradcache._parallel.groups import common_group
+from gradcache._parallel.shard_reads import RefusingShards
 from gradcache._ranks.wrapper import Wrapper
 
 _ZERO_2 = "SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2"  # These stay gathered after a forward.
+_READS_SHARD = (
+    "The loss reads a parameter that FSDP1 has sharded, which is whole only inside the model's "
+    "forward. Return it from there, or keep it outside the wrapper."
+)
 
 
 class FSDP1(Wrapper):
@@ -75,12 +80,18 @@ class FSDP1(Wrapper):
     def ignores(self, leaf: Tensor) -> bool:
         return any(leaf in root._ignored_params for root in self.roots)
 
+    def watching_loss(self) -> RefusingShards:
+        """With `use_orig_params`, a module's attribute holds a flat part of its parameter."""
+        shapes = {
+            shard: shape
+            for flat in (handle.flat_param for handle in self._handles)
+            for shard, shape in zip(flat._params or (), flat._shapes, strict=False)
+        }
+        return RefusingShards(lambda x: x in shapes and x.shape != shapes[x], _READS_SHARD)
+
     def check_loss(self, graph: Graph) -> None:
         if any(map(self.owns, graph.leaves)):
-            raise InexactError(
-                "The loss reads a parameter that FSDP1 has sharded, which is whole only inside the "
-                "model's forward. Return it from there, or keep it outside the wrapper."
-            )
+            raise InexactError(_READS_SHARD)
 
     def prepare(self) -> None:
         for root in self.roots:

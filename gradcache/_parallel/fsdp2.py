@@ -7,12 +7,14 @@ gathered once, the hooks are taken off, and the gradients are scattered once.
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from gradcache._cleanup import shadowed
 from gradcache._errors import InexactError
 from gradcache._model.graphs import Graph, Survey
 from gradcache._parallel.groups import common_group
@@ -99,10 +101,25 @@ class FSDP2(Wrapper):
     @contextmanager
     def suspended(self) -> Iterator[None]:
         try:
-            with hooks_removed([] if self.in_lockstep else self._modules, "torch.distributed.fsdp"):
+            with (
+                hooks_removed([] if self.in_lockstep else self._modules, "torch.distributed.fsdp"),
+                _checkpoints_repeating_draws(self._modules),
+            ):
                 yield
         finally:
             self.release()
+
+
+@contextmanager
+def _checkpoints_repeating_draws(modules: list[nn.Module]) -> Iterator[None]:
+    """Accelerate's `checkpoint_wrapper`s would recompute a layer with other dropout masks."""
+    with ExitStack() as stack:
+        for module in modules:
+            call = vars(module).get("checkpoint_fn")
+            if isinstance(call, partial) and call.keywords.get("preserve_rng_state") is False:
+                mended = partial(call, preserve_rng_state=True)
+                stack.enter_context(shadowed(module, checkpoint_fn=mended))
+        yield
 
 
 def _widest_mesh(root: nn.Module, units: list[Any]) -> Any:

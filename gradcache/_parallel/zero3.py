@@ -15,10 +15,10 @@ from torch import Tensor
 
 from gradcache._cleanup import finally_do, shadowed
 from gradcache._errors import InexactError
-from gradcache._model.graphs import Graph
 from gradcache._parallel.deepspeed import DeepSpeed, refuse_step_under_accelerate
+from gradcache._parallel.shard_reads import RefusingShards
 from gradcache._state.gradients import Gradients
-from gradcache._torch.autograd import hook_tables, result_shape
+from gradcache._torch.autograd import hook_tables
 
 
 class Zero3(DeepSpeed):
@@ -120,15 +120,13 @@ class Zero3(DeepSpeed):
         own = self._engine.module.parameters(recurse=False)
         gather_parameters([*own, *self._gatherer.persistent_parameters])
 
-    def check_loss(self, graph: Graph) -> None:
-        for node in (parent for each in graph.nodes for parent, _ in each.next_functions):
-            leaf: Any = getattr(node, "variable", None)
-            if leaf is not None and self.owns(leaf) and result_shape(node) != leaf.ds_shape:
-                raise InexactError(
-                    f"The loss reads a parameter of shape {tuple(leaf.ds_shape)} that ZeRO-3 has "
-                    "sharded, so it sees an empty tensor. Compute that term in the model's "
-                    "forward, or make the parameter an attribute of the outermost module."
-                )
+    def watching_loss(self) -> RefusingShards:
+        return RefusingShards(
+            _is_freed,
+            "The loss reads a parameter that ZeRO-3 has sharded, so it sees an empty tensor. "
+            "Compute that term in the model's forward, or make the parameter an attribute of the "
+            "outermost module.",
+        )
 
     def before_backward(self) -> None:
         """DeepSpeed's buckets can hold only one gradient of each parameter."""
@@ -186,6 +184,9 @@ class Zero3(DeepSpeed):
 
 def gather_parameters(parameters: Iterable[Any]) -> None:
     """Make those whole that ZeRO-3 has sharded, until it next frees them. All ranks must call."""
-    sharded = (x for x in dict.fromkeys(parameters) if hasattr(x, "ds_status"))
-    if missing := [x for x in sharded if x.ds_status.name == "NOT_AVAILABLE"]:
+    if missing := list(filter(_is_freed, dict.fromkeys(parameters))):
         missing[0].all_gather(param_list=missing)
+
+
+def _is_freed(tensor: Any) -> bool:
+    return hasattr(tensor, "ds_status") and tensor.ds_status.name == "NOT_AVAILABLE"

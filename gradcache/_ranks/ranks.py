@@ -96,6 +96,13 @@ class Ranks:
                 stack.enter_context(wrapper.suspended())
             yield
 
+    @contextmanager
+    def watching_loss(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for wrapper in self.wrappers:
+                stack.enter_context(wrapper.watching_loss())
+            yield
+
     def before_forward(self) -> None:
         if self.in_lockstep:
             self._meet_for_forward(has_work=True)

@@ -59,6 +59,10 @@ class Wrapper:
     def before_loss(self) -> None:
         """Called before the loss, and before a deferred backward pass through it."""
 
+    def watching_loss(self) -> AbstractContextManager[Any]:
+        """Surrounds the call of the loss, to refuse what its graph would not show."""
+        return nullcontext()
+
     def check_loss(self, graph: Graph) -> None:
         """Refuse a loss whose gradient the wrapper would get wrong."""
 

@@ -164,6 +164,14 @@ def check_refusals(rank, world):
         refused("no_sync", model)
 
 
+def check_a_loss_that_reads_a_frozen_shard_is_refused(rank, world):
+    module, batches = all_used(), split(tuple(data(2, 4, 4)), 2)
+    layer = module.left[0].requires_grad_(False)
+    model = wrap(module, use_orig_params=True)
+    with pytest.raises(GradCacheError, match="FSDP1 has sharded"):
+        step(model, batches, lambda a, b, _: CLIPLoss()(a, b) * layer.weight.square().sum())
+
+
 def check_16_bit_gradients_are_added_up_in_float32(rank, world):
     for original in (False, True):
         assert_long_bfloat16_sum(partial(wrap, use_orig_params=original))

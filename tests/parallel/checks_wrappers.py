@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -128,6 +129,24 @@ def check_a_frozen_tower_checkpointing_and_hooks(rank, world):
 
     for wrap in WRAPPERS[:5]:
         train(rank, world, lambda m, wrap=wrap: wrap(clipped(m)), plain=plain)
+
+
+def check_a_checkpoint_as_accelerate_makes_it_repeats_its_dropout(rank, world):
+    def deferred_step(*arguments):
+        cached_loss(*arguments).backward()
+
+    for take in (step, deferred_step):
+        seed(0)
+        module, batches = all_used(nn.Dropout(0.5)), split(tuple(data(2, 4, 4)), 2)
+        twin = copy.deepcopy(module)
+        module.left = checkpoint_wrapper(module.left, preserve_rng_state=False)
+        seed(1)
+        take(shard(module), batches, CLIPLoss(distributed=False))
+        seed(1)
+        left, right, scales = zip(*(twin(*batch) for batch in batches), strict=True)
+        dense_clip(torch.cat(left), torch.cat(right), scales[0]).backward()
+        for ours, theirs in zip(module.parameters(), twin.parameters(), strict=True):
+            assert_close(ours.grad.full_tensor(), theirs.grad)
 
 
 def check_one_reduction_a_step_and_none_under_no_sync(rank, world):

@@ -211,6 +211,25 @@ def check_an_engine_without_an_optimizer_evaluates(rank, world):
     assert_close(loss.double(), expected, ROUNDING)
 
 
+def check_the_loss_may_call_a_frozen_layer_but_not_read_its_weight(rank, world):
+    seed(0)
+    module, (a, b) = all_used(), data(2, world, 4, 4)
+    module.head = nn.Linear(3, 3).double().requires_grad_(False)
+    left, right, scale = module(a.flatten(0, 1), b.flatten(0, 1))
+    expected = dense_clip(module.head(left), right, scale).detach()
+    engine, batches = wrap(module, 3), split((a[rank].float(), b[rank].float()), 2)
+    for term in (
+        lambda z: module.head.weight.square().sum(),
+        lambda z: (z @ module.head.weight).sum(),
+        lambda z: module.left[0].weight.detach().norm(),
+    ):
+        for is_training in (True, False):
+            with torch.set_grad_enabled(is_training), pytest.raises(GradCacheError, match="empty"):
+                step(engine, batches, lambda a, b, _, term=term: CLIPLoss()(a, b) + term(a))
+    loss = step(engine, batches, lambda a, b, scale: CLIPLoss()(module.head(a), b, scale))
+    assert_close(loss.double(), expected, ROUNDING)
+
+
 def check_refusals(rank, world):
     seed(0)
     module, batches = TwoTowers(), split(tuple(torch.randn(2, 4, 4)), 2)
