@@ -153,10 +153,10 @@ class Assembly:
         for tower, cache in zip(self.towers, self.caches, strict=True):
             plain = TwoPass(tower, cache, self.kept)
             if tower in pooling:
-                needs = self.stash, self.ranks, self.survey, self.weights, self.check
+                needs = self.stash, self.ranks, self.survey, self.check
                 memory = self._budget(tower.encoder) // len(pooling)
                 room = memory, len(pooling) - pooling.index(tower)
-                self.schedules.append(ExactBatchNorm(plain, *needs, options.route, *room))
+                self.schedules.append(ExactBatchNorm(plain, *needs, *room))
             else:
                 self.schedules.append(plain)
 

@@ -25,21 +25,13 @@ _LEAST_MEMORY = 1024  # Bytes. A smaller budget was probably meant in another un
 
 
 @dataclass(frozen=True)
-class Route:
-    """For tests, in place of batch_norm="exact": the route, and the most bytes for its stash."""
-
-    name: Literal["any", "segments", "lanes", "sweeps"] = "any"
-    room: int | None = None
-
-
-@dataclass(frozen=True)
 class Options:
     """The keyword arguments of `step`, whose docstring explains them."""
 
     forward: Forwards = None
     device: Devices = None
     scaler: torch.amp.GradScaler | None = None
-    batch_norm: BatchNorm | Route = "exact"
+    batch_norm: BatchNorm = "exact"
     memory: Memory = None
     offload: Offload = "auto"
     progress: bool = False
@@ -54,7 +46,7 @@ class Options:
         return Options(**options)
 
     def __post_init__(self) -> None:
-        if self.batch_norm not in ("exact", "micro") and not isinstance(self.batch_norm, Route):
+        if self.batch_norm not in ("exact", "micro"):
             raise UsageError(f'`batch_norm` must be "exact" or "micro", not {self.batch_norm!r}.')
         if self.scaler is not None and not hasattr(self.scaler, "scale"):
             raise UsageError(f"`scaler` must be a torch.amp.GradScaler, not {self.scaler!r:.60}.")
@@ -87,7 +79,3 @@ class Options:
     @property
     def pools_statistics(self) -> bool:
         return self.batch_norm != "micro"
-
-    @property
-    def route(self) -> Route:
-        return self.batch_norm if isinstance(self.batch_norm, Route) else Route()

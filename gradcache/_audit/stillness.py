@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcache._audit.draws import FixedDraws
-from gradcache._batchnorm.recorded.tape import substitute, tensors_in
-from gradcache._batchnorm.site import Call
+from gradcache._batchnorm.statistics import Call
+from gradcache._batchnorm.trace import substitute, tensors_in
 from gradcache._state.buffers import Slot, TensorCopies
 from gradcache._torch.modes import FunctionMode
 from gradcache._torch.modules import buffer_table

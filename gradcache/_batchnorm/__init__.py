@@ -1,14 +1,12 @@
 """Exact BatchNorm: the statistics, and the gradient, of the whole batch.
 
 A BatchNorm call is a small loss of its own: its mean and variance need every micro-batch before any
-can go on, and its backward pass needs two sums over all of them. `site` has that arithmetic. Three
-schedules, the routes, bring all micro-batches to a call together. A step takes the first that can:
+can go on, and its backward pass needs two sums over all of them. `statistics` has that arithmetic,
+and `intercept` catches the calls. Two routes bring all micro-batches to a call together:
 
-- `recorded/` cuts a recording of the forward before each call, and runs one segment at a time on
-  many micro-batches at once. It costs little more than the full batch.
-- `lanes/` lets the micro-batches take turns in threads. It runs the model's own Python, and costs
-  little more than two passes.
-- `sweeps` runs the model from the start for each call. It is slow, and takes any model.
+- `traced` runs a `trace` of the forward, one segment between two calls at a time. `plan` says which
+  tensors are kept within the `budget`, and `run` executes it. This costs about two passes.
+- `recompute` runs the model from the start for each call. It is slow, and takes any model.
 """
 
 from collections.abc import Iterator
@@ -20,12 +18,10 @@ from torch import nn
 
 from gradcache import _tree
 from gradcache._backward import Backward
-from gradcache._batchnorm.allowance import OR_MICRO, Allowance
-from gradcache._batchnorm.intercept import Intercept, OneRowError, Sites
-from gradcache._batchnorm.lanes.schedule import Lanes
-from gradcache._batchnorm.recorded.segments import Segments
-from gradcache._batchnorm.refusals import refuse_out_of_reach
-from gradcache._batchnorm.sweeps import Sweeps
+from gradcache._batchnorm.budget import OR_MICRO, Budget
+from gradcache._batchnorm.intercept import CallTable, Intercept, OneRowError, refuse_out_of_reach
+from gradcache._batchnorm.recompute import Recomputation
+from gradcache._batchnorm.traced import Traced
 from gradcache._cache.replay_check import ReplayCheck
 from gradcache._engine import Schedule, TwoPass
 from gradcache._errors import warn_once
@@ -33,12 +29,10 @@ from gradcache._inputs import rows
 from gradcache._inputs.reader import MicroBatch
 from gradcache._memory.stash import Stash
 from gradcache._model.graphs import Survey
-from gradcache._options import Route
 from gradcache._random import RandomState
 from gradcache._ranks.communicator import Retry
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.snapshot import Snapshot
-from gradcache._state.weights import WeightWatch
 from gradcache._torch.compiling import eagerly
 from gradcache._torch.modules import batch_counters, is_compiled
 
@@ -56,15 +50,13 @@ class ExactBatchNorm:
         stash: Stash,
         ranks: Ranks,
         survey: Survey,
-        weights: WeightWatch,
         check: ReplayCheck,
-        route: Route,
         memory: int,
         towers_left: int,
     ) -> None:
         self._tower, self._cache, self._kept = plain.tower, plain.cache, plain.kept
-        self._stash, self._ranks, self._survey, self._weights = stash, ranks, survey, weights
-        self._check, self._route, self._towers_left = check, route, towers_left
+        self._stash, self._ranks, self._survey = stash, ranks, survey
+        self._check, self._towers_left = check, towers_left
         self._plain, self._memory = plain, memory
         self._chosen: Schedule = plain
         self._is_local: dict[int, bool] = {}
@@ -86,14 +78,14 @@ class ExactBatchNorm:
         if self._chosen is self._plain:
             self._plain.encode(start)
 
-    def _new_sites(self) -> Sites:
-        return Sites(self._tower.encoder, self._ranks.communicator, self._is_local)
+    def _new_calls(self) -> CallTable:
+        return CallTable(self._tower.encoder, self._ranks.communicator, self._is_local)
 
-    def _start_over(self, start: Snapshot, random: RandomState) -> Sites:
-        start.buffers.restore()
+    def _start_over(self, start: Snapshot, random: RandomState) -> CallTable:
+        start.restore()
         self._tower.random.restore(random)
         self._cache.clear()
-        return self._new_sites()
+        return self._new_calls()
 
     def _learn_from_more_rows(self) -> bool:
         """Call the model on several rows, which shows whether a bare call pools over them."""
@@ -103,46 +95,38 @@ class ExactBatchNorm:
         if whole is None:
             return False
         batch = MicroBatch(0, 0, _tree.flatten(whole), {})
-        intercept = Intercept(self._new_sites(), batch, lambda _, call: call.provisional())
+        intercept = Intercept(self._new_calls(), batch, lambda _, call: call.provisional())
         with self._tower.leaving_no_trace():
             self._tower.extra_call(whole, intercept)
             return True
 
     def _encode_by_a_route(self, start: Snapshot, random: RandomState) -> Schedule:
         """If one rank cannot take a route, all go on to the next."""
-        names = ["segments", "lanes", "sweeps"] if self._route.name == "any" else [self._route.name]
-        sites, reason = self._new_sites(), None
-        for name in names:
+        calls, reason = self._new_calls(), "its ranks must make each call of the model together"
+        for is_shared in () if self._ranks.in_lockstep else (True, False):
             try:
-                with self._ranks.all_or_none(f"the {name}"):
-                    schedule = self._encode(name, sites, start, reason)
+                with self._ranks.all_or_none("the trace"):
+                    schedule = self._trace(calls, start, is_shared)
                 break
             except Retry as error:
-                if name == names[-1]:
-                    raise
-                sites, reason = self._start_over(start, random), str(error)
-        if not sites:
+                calls, reason = self._start_over(start, random), str(error)
+        else:
+            announce = partial(_warn_of_recomputation, self._tower.encoder.model, reason, calls)
+            checks = self._survey, self._check
+            schedule = Recomputation(self._tower, self._cache, calls, *checks, announce)
+            with self._ranks.all_or_none("the recomputation"):
+                schedule.encode(start)
+        if not calls:
             self._start_over(start, random)
             return self._plain
         if any(map(is_compiled, self._tower.modules)):
             _warn_of_eager_code(self._tower.encoder.model)
         return schedule
 
-    def _encode(self, name: str, sites: Sites, start: Snapshot, reason: str | None) -> Schedule:
-        tower, cache = self._tower, self._cache
-        checks = self._survey, self._weights, self._check
-        schedule: Schedule
-        if name == "sweeps":
-            announce = partial(_warn_of_sweeps, tower.encoder.model, reason, sites)
-            schedule = Sweeps(tower, cache, sites, *checks, announce)
-            schedule.encode(start)
-            return schedule
-        limits = self._stash, self._kept, self._memory, self._towers_left, self._route.room
-        with Allowance(tower.encoder, sites, *limits) as allowance:
-            if name == "segments":
-                schedule = Segments(tower, cache, sites, allowance, self._check)
-            else:
-                schedule = Lanes(tower, cache, sites, allowance, *checks)
+    def _trace(self, calls: CallTable, start: Snapshot, is_shared: bool) -> Schedule:
+        tower, limits = self._tower, (self._stash, self._kept, self._memory, self._towers_left)
+        with Budget(tower.encoder, calls, *limits) as budget:
+            schedule = Traced(tower, self._cache, calls, budget, self._check.precision, is_shared)
             schedule.encode(start)
         return schedule
 
@@ -161,16 +145,14 @@ class ExactBatchNorm:
             yield
 
 
-def _warn_of_sweeps(model: nn.Module, reason: str | None, sites: Sites) -> None:
-    if reason:
-        warn_once(
-            (model, "sweeps"),
-            f"Exact BatchNorm must take its slowest route for this {type(model).__name__}. Its "
-            f"micro-batches cannot take turns, because {reason}. The gradient is still exact, but "
-            f"the model runs from its start twice for each of its {len(sites)} BatchNorm calls, so "
-            f"a step takes about {(2 * len(sites) + 6) / 4:.0f} times as long. Remove the cause, "
-            f"{OR_MICRO}.",
-        )
+def _warn_of_recomputation(model: nn.Module, reason: str, calls: CallTable) -> None:
+    warn_once(
+        (model, "recomputation"),
+        f"Exact BatchNorm must take its slowest route for this {type(model).__name__}. It cannot "
+        f"be traced, because {reason}. The gradient is still exact, but the model runs from its "
+        f"start twice for each of its {len(calls)} BatchNorm calls, so a step takes about "
+        f"{(2 * len(calls) + 6) / 4:.0f} times as long. Remove the cause, {OR_MICRO}.",
+    )
 
 
 def _warn_of_eager_code(model: nn.Module) -> None:

@@ -1,26 +1,33 @@
 """Catches a model's BatchNorm calls, and finds the same call in every micro-batch."""
 
+import inspect
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.utils.checkpoint import CheckpointFunction
 
-from gradcache._batchnorm.refusals import MICRO
-from gradcache._batchnorm.site import Call, Site
+from gradcache._batchnorm.statistics import Call, Statistics
 from gradcache._encoder import Encoder
 from gradcache._errors import InexactError, callers_line
 from gradcache._inputs.reader import MicroBatch
+from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
+from gradcache._model.inventory import Inventory
 from gradcache._ranks.communicator import Communicator
+from gradcache._torch.autograd import in_forward_mode, in_functional_transform
 from gradcache._torch.modes import FunctionMode
 from gradcache._torch.modules import BatchNorm, buffers_of
 from gradcache._torch.tensors import base
 
+MICRO = 'Or accept the statistics of each micro-batch with batch_norm="micro".'
 _KERNELS = re.compile("_?(native|cudnn|miopen)_batch_norm")
 
-Handler = Callable[[Site, Call], Tensor]
+Handler = Callable[[Statistics, Call], Tensor]
 Layer = tuple[int | None, int]  # Which buffer or weight it uses, if any, and its channels.
 
 
@@ -28,7 +35,7 @@ class OneRowError(InexactError):
     """A call on a micro-batch of one row does not show what it takes its statistics over."""
 
 
-class Sites(dict[tuple[Layer, int], Site]):
+class CallTable(dict[tuple[Layer, int], Statistics]):
     """A tower's calls, by layer and by how often that layer was called before."""
 
     def __init__(
@@ -47,9 +54,9 @@ class Sites(dict[tuple[Layer, int], Site]):
         }
         self._is_local = is_local  # The answers of `is_local` so far, which outlive a new start.
 
-    def __missing__(self, key: tuple[Layer, int]) -> Site:
+    def __missing__(self, key: tuple[Layer, int]) -> Statistics:
         (number, channels), call = key
-        self[key] = Site(f"BatchNorm {number} ({channels} channels), call {call}", self.group)
+        self[key] = Statistics(f"BatchNorm {number} ({channels} channels), call {call}", self.group)
         return self[key]
 
     def note_size(self, call: Call) -> None:
@@ -109,10 +116,10 @@ class Sites(dict[tuple[Layer, int], Site]):
 class Intercept(FunctionMode):
     """For one call of the model: its BatchNorm calls go to `handler`."""
 
-    def __init__(self, sites: Sites, batch: MicroBatch, handler: Handler) -> None:
+    def __init__(self, calls: CallTable, batch: MicroBatch, handler: Handler) -> None:
         super().__init__()
-        self._sites, self._rows, self._handler = sites, batch.rows, handler
-        self._calls: Counter[Layer] = Counter()
+        self._calls, self._rows, self._handler = calls, batch.rows, handler
+        self._counts: Counter[Layer] = Counter()
         self._anonymous = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,42 +131,45 @@ class Intercept(FunctionMode):
             and any(a is True for a in args)
         ):
             raise InexactError(f"{func.__name__} cannot be made exact. Call F.batch_norm. {MICRO}")
-        site = None if call is None else self.find(call)
-        if call is None or site is None:
+        stats = None if call is None else self.find(call)
+        if call is None or stats is None:
             return self.other(func, args, kwargs)
-        site.note_input(call.input)
-        self._sites.note_size(call)
-        return self._handler(site, call)
+        stats.needs_gradient |= call.input.requires_grad
+        self._calls.note_size(call)
+        return self.batch_norm(stats, call)
+
+    def batch_norm(self, stats: Statistics, call: Call) -> Tensor:
+        return self._handler(stats, call)
 
     def other(self, func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
 
-    def find(self, call: Call) -> Site | None:
-        layer = self._sites.layer(call)
+    def find(self, call: Call) -> Statistics | None:
+        layer = self._calls.layer(call)
         if layer[0] is None:
-            self._sites.refuse_splitting(call)
+            self._calls.refuse_splitting(call)
             self._anonymous += 1
-            if self._sites.is_local(call.input, self._anonymous, self._rows):
+            if self._calls.is_local(call.input, self._anonymous, self._rows):
                 return None
-        self._calls[layer] += 1
-        return self._sites[layer, self._calls[layer]]
+        self._counts[layer] += 1
+        return self._calls[layer, self._counts[layer]]
 
 
 class InterceptRecomputation(Intercept):
     """Also serves a backward pass, in which activation checkpointing repeats calls in any order."""
 
-    def __init__(self, sites: Sites, batch: MicroBatch, handler: Handler) -> None:
-        super().__init__(sites, batch, handler)
+    def __init__(self, calls: CallTable, batch: MicroBatch, handler: Handler) -> None:
+        super().__init__(calls, batch, handler)
         self._in_backward = False
-        self._made: dict[Layer, list[tuple[Tensor, Site | None]]] = defaultdict(list)
+        self._made: dict[Layer, list[tuple[Tensor, Statistics | None]]] = defaultdict(list)
 
     def for_backward(self, handler: Handler) -> "InterceptRecomputation":
         self._in_backward, self._handler = True, handler
         return self
 
-    def find(self, call: Call) -> Site | None:
-        if not self._sites.repeats(layer := self._sites.layer(call)):
-            return self._sites[layer, 1] if self._in_backward else super().find(call)
+    def find(self, call: Call) -> Statistics | None:
+        if not self._calls.repeats(layer := self._calls.layer(call)):
+            return self._calls[layer, 1] if self._in_backward else super().find(call)
         made = self._made[layer]
         values = call.input.detach().flatten().float()
         fingerprint = (values * torch.arange(len(values), device=values.device).float().cos()).sum()
@@ -168,7 +178,7 @@ class InterceptRecomputation(Intercept):
             return made[-1][1]
         distances = [float((other - fingerprint).abs()) for other, _ in made]
         nearest = {
-            site for (_, site), d in zip(made, distances, strict=True) if not d > min(distances)
+            stats for (_, stats), d in zip(made, distances, strict=True) if not d > min(distances)
         }
         if len(nearest) != 1 and fingerprint.isfinite():
             raise InexactError(
@@ -176,3 +186,57 @@ class InterceptRecomputation(Intercept):
                 f"another on the same input. Do not checkpoint that layer. {MICRO}"
             )
         return nearest.pop()
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames of the forward that led to this call, the innermost first. They are only read."""
+    frame, has_left_us = inspect.currentframe(), False
+    while frame := frame and frame.f_back:
+        is_ours = frame.f_globals.get("__package__") == __package__
+        if is_ours and has_left_us:  # This frame has called the model.
+            return
+        if not is_ours:
+            has_left_us = True
+            yield frame
+
+
+def checkpoint_node(frame: FrameType) -> Any:
+    """The node of the reentrant checkpoint that runs in this frame, if one does."""
+    return frame.f_locals["ctx"] if frame.f_code is CheckpointFunction.forward.__code__ else None
+
+
+def refusing_derivatives(normalize: Callable[[], Tensor]) -> Tensor:
+    """For a forward that gets no backward pass from us, so that any other is the model's own."""
+
+    def refuse(*_: Any) -> None:
+        raise InexactError(
+            "The forward differentiates through BatchNorm or calls it under torch.func, or the "
+            "loss backpropagates through a tensor that a hook has collected. That derivative "
+            "depends on the whole batch. Return such a tensor from `forward=`, put BatchNorm in "
+            f"eval mode for that call, or take the derivative before the step. {MICRO}"
+        )
+
+    if in_functional_transform() or in_forward_mode():
+        refuse()
+    result = normalize()
+    if result.grad_fn is not None:
+        result.grad_fn.register_prehook(refuse)
+    elif not torch.is_grad_enabled():  # A reentrant checkpoint has one node for all of its calls.
+        for node in filter(None, map(checkpoint_node, callers())):
+            node.register_prehook(refuse)
+    return result
+
+
+def refuse_out_of_reach(modules: list[nn.Module]) -> None:
+    """Calls that do not pass through Python on this thread cannot be intercepted."""
+    for module in modules:
+        if isinstance(module, ScriptModule) and uses_batch_statistics(module):
+            raise InexactError(
+                f"BatchNorm inside TorchScript cannot be made exact. Pass the eager model. {MICRO}"
+            )
+        is_spread = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+        if is_spread and may_use_batch_statistics(Inventory(module)):
+            raise InexactError(
+                "BatchNorm inside nn.DataParallel on several GPUs cannot be made exact. Pass "
+                f"`model.module`, or use DistributedDataParallel. {MICRO}"
+            )

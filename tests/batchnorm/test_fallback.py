@@ -1,9 +1,8 @@
-"""What must never be baked into a recording, and what is refused."""
+"""What must never be baked into a trace, and what is refused."""
 
 import copy
 import itertools
 import random
-import threading
 import warnings
 
 import pytest
@@ -25,7 +24,7 @@ from tests.support.reference import (
     data,
     mlp,
 )
-from tests.support.routes import allowing, taking, traced, unrecorded
+from tests.support.routes import recomputed, taking, traced
 
 
 class Reverse(torch.autograd.Function):
@@ -36,6 +35,77 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return -grad
+
+
+class Scaled(torch.autograd.Function):
+    """Two outputs, a number among the arguments, and a gradient that is not the forward's."""
+
+    @staticmethod
+    def forward(x, weight, factor):
+        return x * weight, x.sin()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs[:2])
+        ctx.factor = inputs[2]
+
+    @staticmethod
+    def backward(ctx, first, second):
+        x, weight = ctx.saved_tensors
+        return ctx.factor * first * weight + second * x.cos(), (first * x).sum(0), None
+
+
+class Rebinding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        factor = factor + 1
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.factor * grad, None
+
+
+class Identity(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad
+
+
+class InNumPy(Reverse):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(x.detach().numpy() ** 2)
+
+
+class InPlace(Reverse):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+
+def two_outputs(m, x):
+    first, second = Scaled.apply(m.a(x), m.b[1].weight, 3.0)
+    return m.b(first.relu_()) + second
+
+
+def frozen_checkpoint(m, x):
+    with torch.no_grad():
+        teacher = checkpoint(m.a, x, use_reentrant=True)
+    return m.b(x) * teacher
+
+
+def read_for_the_gradient_alone(m, x):
+    x = m.a(x)
+    rows = [row.detach() + (row - row.detach()) * row.sum().item() for row in x]
+    return m.b(torch.stack(rows))
 
 
 def routed(m, x):
@@ -97,12 +167,33 @@ def two_blocks(function):
     return Apply(function, a=block(), b=block())
 
 
-UNTRACEABLE = [
-    ("control flow", lambda: two_blocks(lambda m, x: m.a(x) if x.abs().max() < 99 else m.b(x))),
-    ("control flow", lambda: two_blocks(routed)),
-    ("depends on the data", lambda: two_blocks(masked)),
+def untracked():
+    return nn.Sequential(nn.Linear(6, 6), norm(track_running_stats=False), nn.Tanh())
+
+
+TRACED = {
+    "control flow": lambda: two_blocks(lambda m, x: m.a(x) if x.abs().max() < 99 else m.b(x)),
+    "attribute": lambda: two_blocks(side_effect),
+    "custom function": lambda: two_blocks(lambda m, x: m.b(Reverse.apply(m.a(x)))),
+    "custom identity": lambda: two_blocks(lambda m, x: m.b(Identity.apply(m.a(x)))),
+    "custom function in NumPy": lambda: two_blocks(lambda m, x: m.b(InNumPy.apply(m.a(x)))),
+    "custom function with two outputs": lambda: two_blocks(two_outputs),
+    "custom function in a checkpoint": lambda: two_blocks(
+        lambda m, x: m.b(checkpoint(lambda x: Reverse.apply(x.sin()), m.a(x), use_reentrant=True))
+    ),
+    "reentrant": lambda: Apply(reentrant, a=untracked()),
+    "reentrant on equal values": lambda: Apply(mirrored, a=untracked()[1:]),
+    "reentrant without gradient": lambda: two_blocks(frozen_checkpoint),
+    "forward hook": lambda: hooked("forward"),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)),
+}
+RECOMPUTED = [
+    ("", lambda: two_blocks(routed)),
+    ("", lambda: two_blocks(masked)),
+    ("provisional", lambda: two_blocks(read_for_the_gradient_alone)),
     ("view crosses", lambda: two_blocks(view_across_a_cut)),
     ("register_hook", lambda: two_blocks(hooked_tensor)),
+    ("backward hook", lambda: hooked("backward")),
     ("freezes", lambda: two_blocks(frozen_for_a_while)),
     (
         "strides",
@@ -110,44 +201,44 @@ UNTRACEABLE = [
             lambda m, x: m.a(x) + x[:, 1:].as_strided(x.shape, (6, 1), x.storage_offset())
         ),
     ),
-    ("Apply.last", lambda: two_blocks(side_effect)),
-    ("custom autograd", lambda: two_blocks(lambda m, x: m.b(Reverse.apply(m.a(x))))),
-    (
-        "custom autograd",
-        lambda: Apply(
-            reentrant, a=nn.Sequential(nn.Linear(6, 6), norm(track_running_stats=False), nn.Tanh())
-        ),
-    ),
-    (
-        "custom autograd",
-        lambda: Apply(mirrored, a=nn.Sequential(norm(track_running_stats=False), nn.Tanh())),
-    ),
-    (
-        "running statistics",
-        lambda: Apply(lambda m, x: m.a(x * m.a.running_var.clone()).sin() * x, a=norm()),
-    ),
-    ("running statistics", lambda: Apply(lambda m, x: (m.a(x) + m.a.running_mean).sin(), a=norm())),
+    ("cannot be run alone", lambda: two_blocks(lambda m, x: Rebinding.apply(m.a(x), 1))),
+    ("writes to its input", lambda: two_blocks(lambda m, x: InPlace.apply(x + 0))),
+    ("running stat", lambda: Apply(lambda m, x: m.a(x * m.a.running_var.clone()).sin(), a=norm())),
+    ("running stat", lambda: Apply(lambda m, x: (m.a(x) + m.a.running_mean).sin(), a=norm())),
     ("torch.func", lambda: Apply(lambda m, x: torch.vmap(torch.sin)(x))),
-    ("has a hook", lambda: hooked("forward")),
-    ("has a hook", lambda: hooked("backward")),
-    ("writes to a buffer", lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))),
 ]
 
 
-@pytest.mark.parametrize(("reason", "make"), UNTRACEABLE)
-def test_a_model_that_cannot_be_recorded_takes_turns(reason, make):
-    model = mlp(norm(), make(), norm())
-    twin = copy.deepcopy(model)
-    with unrecorded(reason):
-        for _ in range(2):
-            assert_full_batch(model, data(16, 4), twin=twin, tolerance=1e-9)
-
-
-@pytest.mark.parametrize("way", ["lanes in files", "sweeps"])
-@pytest.mark.parametrize("make", [make for _, make in UNTRACEABLE])
-def test_it_is_exact_on_the_other_ways_too(make, way):
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("way", ["trace", "own traces", "recomputation"])
+@pytest.mark.parametrize("name", TRACED)
+def test_an_awkward_model_is_traced(name, way):
     with taking(way) as options:
-        assert_full_batch(mlp(norm(), make(), norm()), data(8, 4), tolerance=1e-9, **options)
+        model = mlp(norm(), TRACED[name](), norm())
+        assert_full_batch(model, data(8, 4), tolerance=1e-9, **options)
+
+
+@pytest.mark.parametrize(("reason", "make"), RECOMPUTED)
+def test_a_model_that_cannot_be_traced_is_recomputed(reason, make):
+    with recomputed(reason):
+        assert_full_batch(mlp(norm(), make(), norm()), data(16, 4), tolerance=1e-9)
+
+
+def test_a_batch_of_graphs_is_traced():
+    from torch_geometric.data import Batch, Data
+    from torch_geometric.nn import GINConv, global_mean_pool
+
+    def forward(m, graphs):
+        x = m.b(m.a(graphs.x, graphs.edge_index), graphs.edge_index)
+        return global_mean_pool(x, graphs.batch)
+
+    graphs = [Data(data(n, 6), torch.randint(n, (2, 2 * n))) for n in range(3, 9)]
+    model, whole = (
+        Apply(forward, a=GINConv(block()), b=GINConv(block())),
+        Batch.from_data_list(graphs),
+    )
+    with traced():
+        assert_matches(model.double(), split(whole, 2), coupled, lambda twin: coupled(twin(whole)))
 
 
 @pytest.mark.parametrize("draw", [random.random, lambda: torch.rand(()).item()])
@@ -158,11 +249,11 @@ def test_each_micro_batch_makes_its_own_draw(draw):
         hidden = twin[:2](x)
         return coupled(twin[3:](torch.cat([piece * draw() for piece in hidden.split(2)])))
 
-    with allowing("lanes"):
+    with traced():
         assert_matches(model, split(x, 2), coupled, plain)
 
 
-@allowing("lanes")
+@pytest.mark.filterwarnings("ignore:Exact BatchNorm")
 def test_a_buffer_that_follows_the_data_advances_once_for_each_micro_batch():
     def centred(m, x):
         m.mean.lerp_(x.detach().mean(0), 0.3)
@@ -207,16 +298,10 @@ def test_the_forward_is_not_run_for_each_micro_batch():
 
 @pytest.mark.filterwarnings("ignore:Exact BatchNorm")
 @pytest.mark.parametrize("place", [1, 2, 3])
-@pytest.mark.parametrize("hidden", [False, True])
-def test_hidden_state_is_caught(place, hidden):
+def test_hidden_state_is_caught(place):
     calls = itertools.count(1)
-
-    def counting(m, x):
-        m.calls += not hidden
-        return x * next(calls)
-
     model = mlp(norm(), norm())
-    model.insert(place, Apply(counting, calls=0))
+    model.insert(place, Apply(lambda m, x: x * next(calls)))
     before = copy.deepcopy(model)
     with pytest.raises(GradCacheError, match="did not repeat"):
         step(model, split(data(8, 4), 2), coupled)
@@ -255,12 +340,10 @@ def test_a_call_that_no_search_finds_is_refused():
         step(model, split(data(8, 4), 2), coupled)
 
 
-@pytest.mark.parametrize("way", ["lanes in files", "sweeps"])
+@pytest.mark.parametrize("way", ["own traces", "recomputation"])
 def test_a_fault_at_every_call_is_undone(way):
-    threads = threading.active_count()
     with taking(way) as options:
         assert_every_fault_is_undone(KeyboardInterrupt, True, norm(), **options)
-    assert threading.active_count() == threads
 
 
 def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monkeypatch, tmp_path):
@@ -319,7 +402,7 @@ def test_data_that_bypasses_the_recording_is_not_baked_in(unseen):
         return model(batch[0]) * unseen(batch[1])
 
     whole = data(8, 4), torch.tensor([3, 3, 1, 2, 2, 1, 3, 3])  # The first is like the last.
-    with unrecorded("cannot be recorded"):
+    with traced():
         assert_matches(
             mlp(block()),
             split(whole, 2),
@@ -349,7 +432,7 @@ def test_a_derivative_through_batch_norm_inside_the_forward_is_refused(function)
 
 
 def test_a_derivative_beside_batch_norm_is_exact():
-    with unrecorded("uses autograd"):
+    with recomputed("uses autograd"):
         assert_full_batch(mlp(Apply(steepest, a=nn.Linear(6, 6), b=block())), data(8, 4))
 
 

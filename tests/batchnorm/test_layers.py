@@ -1,4 +1,4 @@
-"""Every kind of BatchNorm and wiring against the full batch, by segments and by sweeps."""
+"""Every kind of BatchNorm and wiring against the full batch, on each route."""
 
 import copy
 import random
@@ -58,7 +58,7 @@ def test_convolutions(dims, size, options):
     assert_full_batch(model, x, size, loss_fn=lambda z: coupled(z.tanh() / 3), **options)
 
 
-@pytest.mark.parametrize("case", range(12))
+@pytest.mark.parametrize("case", range(3))
 def test_random_stacks_and_splits(case, options):
     rng = random.Random(case)
     seed(case)

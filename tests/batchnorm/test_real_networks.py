@@ -51,8 +51,8 @@ def test_gradients_and_buffers_equal_the_full_batch(name):
     images = data(7, 3, 16, 20, 18) if name.startswith("3-D") else data(7, 3, 64, 64)
     twin = copy.deepcopy(untouched)
     loss_fn(forward(twin, images)).backward()
-    ways = ["segments", "lanes in files"]
-    ways += ["fewer cuts", "sweeps"] if "densenet" in name or name == "hugging face" else []
+    ways = ["trace", "own traces"]
+    ways += ["checkpoints", "recomputation"] if "densenet" in name or name == "hugging face" else []
     for way in ways:
         model = copy.deepcopy(untouched)
         with taking(way) as options:

@@ -31,7 +31,7 @@ def within_each_sample(model, x):
     return F.batch_norm(z.view(1, -1, 3), None, None, training=True).view_as(z)
 
 
-@pytest.mark.parametrize("way", ["segments", "sweeps"])
+@pytest.mark.parametrize("way", ["trace", "recomputation"])
 @pytest.mark.parametrize("sizes", [[1, 2, 2], [1] * 5])
 @pytest.mark.parametrize("forward", [over_the_batch, within_each_sample])
 def test_a_bare_call_with_a_first_micro_batch_of_one_row(forward, sizes, way):

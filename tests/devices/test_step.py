@@ -231,7 +231,7 @@ class Empty(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("way", [None, "segments", "sweeps"])
+@pytest.mark.parametrize("way", [None, "trace", "recomputation"])
 @pytest.mark.parametrize("kind", ["MONAI", "empty"])
 def test_tensor_subclasses(kind, way):
     x, twin = data(5, 4), mlp(*[nn.BatchNorm1d(6)] * bool(way))
@@ -239,7 +239,7 @@ def test_tensor_subclasses(kind, way):
         x.as_subclass(Empty) if kind == "empty" else pytest.importorskip("monai").data.MetaTensor(x)
     )
     model = copy.deepcopy(twin).to(DEVICE)
-    with routes.taking(way or "segments") as options:
+    with routes.taking(way or "trace") as options:
         gradcache.step(model, iter(gradcache.split(given, 2)), coupled, **options)
     coupled(twin(x)).backward()
     assert_same(copy_to_host(model), twin)

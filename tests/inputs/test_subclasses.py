@@ -104,9 +104,9 @@ def scaled(model, x):
     return model(x.as_tensor() * x.affine[:, :1, :1, None])
 
 
-def test_a_forward_that_reads_metadata_gets_its_own_rows_and_is_not_recorded(tmp_path):
+def test_a_forward_that_reads_metadata_gets_its_own_rows(tmp_path):
     x = volumes(data(6, 1, 3, 3))
-    with routes.unrecorded("needs its input to be a MetaTensor"):
+    with routes.traced():
         check(net(), x, iter(split(x, 2)), forward=scaled, offload=tmp_path)
     joined = rows.join(rows.cut(x, 6, [1, 2], [4, 0, 2]))
     assert joined.affine[:, 0, 0].tolist() == [5, 1, 3]
@@ -119,7 +119,7 @@ def test_a_forward_that_only_drops_the_metadata_is_recorded():
 
 def test_a_subclass_with_methods_is_not_recorded():
     x = data(5, 1, 3, 3).as_subclass(WithMethod)
-    with routes.unrecorded("its input holds a WithMethod"):
+    with routes.recomputed("its input holds a WithMethod"):
         check(net(), x, forward=lambda model, x: model(x.doubled()).doubled())
 
 

@@ -33,7 +33,7 @@ from tests.support.rank_training import (
     whole,
 )
 from tests.support.reference import Apply, assert_close, data, seed
-from tests.support.routes import unrecorded
+from tests.support.routes import traced
 
 WRAPPERS = [
     DDP,
@@ -77,10 +77,10 @@ def plain_with_local_norms(twin, a, b):
         return dense_clip(*twin(a, b))
 
 
-def check_all_ranks_take_turns_if_one_cannot_trace(rank, world):
+def check_all_ranks_trace_each_micro_batch_if_one_must(rank, world):
     layer = Apply(lambda m, x: x if rank != 1 or x.abs().max() < 99 else -x)
     for wrap in (DDP, shard):
-        with unrecorded("control flow"):
+        with traced():
             train(rank, world, wrap, lambda: TwoTowers(nn.BatchNorm1d(6), layer, nn.BatchNorm1d(6)))
 
 

@@ -8,7 +8,7 @@ from tests.support import world
 from tests.support.reference import coupled, data, mlp
 
 CHECKS = "tests.parallel.checks_"
-SHARING_PROCESSES = "sequences", "ddp", "outside", "lanes", "fsdp1"
+SHARING_PROCESSES = "sequences", "ddp", "outside", "hooked", "fsdp1"
 ON_THREE = {
     "wrappers": "each_|compiled|exact_batch_norm|plain_function|one_reduction",
     "fsdp1": "each_strategy",

@@ -6,83 +6,71 @@ from pathlib import Path
 from unittest import mock
 
 from gradcache import _batchnorm
-from gradcache._batchnorm import allowance
-from gradcache._batchnorm.lanes import lane, paging, saved
-from gradcache._batchnorm.recorded import plan
-from gradcache._options import Route
+from gradcache._batchnorm import budget, plan, trace
 
-WAYS = ("segments", "wide", "files", "fewer cuts", "lanes", "lanes in files", "sweeps")
+WAYS = ("trace", "wide", "files", "checkpoints", "own traces", "recomputation")
 
 
 @contextmanager
-def allowing(*names):
-    """Any route but these fails the test."""
-    encode = _batchnorm.ExactBatchNorm._encode
-
-    def watched(self, name, sites, start, reason):
-        assert reason is None or name in names, f"It fell back on the {name}, because {reason}."
-        return encode(self, name, sites, start, reason)
-
-    with mock.patch.object(_batchnorm.ExactBatchNorm, "_encode", watched):
-        yield
+def _recomputations():
+    """Yields a list that gets the reason for each step that recomputes."""
+    reasons = []
+    note = lambda model, reason, calls: reasons.append(reason)  # noqa: E731
+    with mock.patch.object(_batchnorm, "_warn_of_recomputation", note):
+        yield reasons
 
 
+@contextmanager
 def traced():
-    return allowing("segments")
+    with _recomputations() as reasons:
+        yield
+    assert not reasons, reasons
 
 
 @contextmanager
-def unrecorded(reason):
-    """The micro-batches must take turns, and for this reason."""
-    encode, reasons = _batchnorm.ExactBatchNorm._encode, []
-
-    def watched(self, name, sites, start, reason):
-        reasons.append(reason or "")
-        return encode(self, name, sites, start, reason)
-
-    with mock.patch.object(_batchnorm.ExactBatchNorm, "_encode", watched), allowing("lanes"):
+def recomputed(reason=""):
+    with _recomputations() as reasons:
         yield
-    assert reason in reasons[-1], reasons
+    assert reasons and reason in reasons[-1], reasons
 
 
-@contextmanager
-def as_if_large():
-    """Small models get what only large ones would: paging, handing over and skipped products."""
-    limits = (paging, "SMALL"), (saved, "SMALL"), (lane, "_LARGE"), (plan, "_WORTH_SKIPPING")
-    with ExitStack() as stack:
-        for module, name in limits:
-            stack.enter_context(mock.patch.object(module, name, 1))
-        yield
+def skipping_products():
+    """Small layers are left out of a replay, as only large ones would be."""
+    return mock.patch.object(plan, "_WORTH_SKIPPING", 1)
 
 
-@contextmanager
-def with_few_cuts():
-    """The stash has room for a third of the cuts beside the least it needs, at a bus's price."""
-    cheapest = _batchnorm.recorded.segments.cheapest
+def _with_checkpoints():
+    def sparse(segments, is_training, *_):
+        return plan.CheckpointPlan(segments, is_training, 3, True, True)
 
-    def cramped(plan, tiers, *arguments):
-        least = cheapest(plan, [allowance.Tier(0, 0)], *arguments).peak
-        return cheapest(plan, [allowance.Tier(least + plan.cut_bytes // 3, 50)], *arguments)
+    return mock.patch.object(budget, "CheckpointPlan", sparse)
 
-    with mock.patch.object(_batchnorm.recorded.segments, "cheapest", cramped):
-        yield
+
+def _refusing(kinds):
+    """Shared traces are the kind True, and those of one micro-batch the kind False."""
+    encode = _batchnorm.Traced.encode
+
+    def refuse(self, start):
+        if self._is_shared in kinds:
+            raise trace.Untraceable("a test says so")
+        encode(self, start)
+
+    return mock.patch.object(_batchnorm.Traced, "encode", refuse)
 
 
 @contextmanager
 def taking(way):
-    """Yields options for `step`, under which it takes this way and no other."""
+    """Yields options for `step`, under which it takes this way."""
     with tempfile.TemporaryDirectory() as directory, ExitStack() as stack:
-        if way in ("wide", "files", "lanes in files"):
-            stack.enter_context(as_if_large())
-        if way == "fewer cuts":
-            stack.enter_context(with_few_cuts())
-        yield {"memory": 0} | {
-            "segments": {"batch_norm": Route("segments")},
-            "wide": {"batch_norm": Route("segments"), "memory": "64MiB"},
-            "files": {"batch_norm": Route("segments"), "offload": directory},
-            "fewer cuts": {"batch_norm": Route("segments")},
-            "lanes": {"batch_norm": Route("lanes")},
-            "lanes in files": {"batch_norm": Route("lanes"), "offload": directory},
-            "sweeps": {"batch_norm": Route("sweeps")},
+        patches, options = {
+            "trace": ([], {}),
+            "wide": ([skipping_products()], {"memory": "64MiB"}),
+            "files": ([skipping_products()], {"offload": directory}),
+            "checkpoints": ([_with_checkpoints()], {}),
+            "own traces": ([_refusing({True})], {}),
+            "recomputation": ([_refusing({True, False})], {}),
         }[way]
+        for patch in (*patches, _recomputations() if way == "recomputation" else traced()):
+            stack.enter_context(patch)
+        yield {"memory": 0} | options
         assert not list(Path(directory).iterdir())

@@ -6,7 +6,6 @@ import torchvision
 from torch import nn
 
 import gradcache
-from gradcache._options import Route
 from tests.benchmarks import rivals
 from tests.benchmarks.harness import DEVICE, compare, distance, table
 from tests.gpu_check.grading import FLOORS, computing_in, grade, gradient_of, plain_gradient
@@ -46,7 +45,6 @@ def check_beside_rivals(findings, model, images, size):
     methods = {
         "gradcache": step,
         "gradcache, `memory=0`": partial(step, memory=0),
-        "gradcache, taking turns": partial(step, batch_norm=Route("lanes")),
         'gradcache, `batch_norm="micro"`': partial(step, batch_norm="micro"),
         **rivals.loops(encode, images.split(size), paired_loss),
         rivals.FULL: lambda: paired_loss(*encode(images)).backward(),

@@ -1,8 +1,7 @@
-"""Micro-batches that take turns in threads: what they see, and what they leave behind."""
+"""Forwards that do more than compute: what they see, and what they leave behind."""
 
 import copy
 import random
-import signal
 import sys
 import threading
 from contextlib import redirect_stderr
@@ -27,41 +26,67 @@ from tests.support.reference import (
     data,
     mlp,
 )
-from tests.support.routes import taking
+from tests.support.routes import recomputed, taking, traced
 
 STORE = {}
 
 
-@pytest.fixture(params=["lanes", "lanes in files"])
-def options(request):
-    threads = threading.active_count()
-    with taking(request.param) as options:
-        yield options
-    assert threading.active_count() == threads
+@unaudited()
+def test_a_hook_collects_each_micro_batchs_true_activations_once():
+    model, x, seen = mlp(block(), block(), block()), data(8, 4), []
+    expected = copy.deepcopy(model)[:3](x)
+    model[2].register_forward_hook(lambda module, args, output: seen.append(output.detach()))
+    with traced():
+        step(model, split(x, 2), coupled)
+    assert_close(torch.cat(seen), expected)
+
+
+def test_a_hook_may_log_provisional_values():
+    model, log = mlp(block(), block()), []
+    model[1].register_forward_hook(lambda m, a, y: log.append(torch.tensor(y.norm().item()) * 2))
+    with traced():
+        assert_full_batch(model, data(8, 4))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_loss_that_backpropagates_through_a_collected_feature_is_refused(reentrant, options):
+    seen = []
+
+    def collecting(m, x):
+        seen.append(checkpoint(m.a, x, use_reentrant=True) if reentrant else m.a(x))
+        return seen[-1]
+
+    model = mlp(Apply(collecting, a=block()))
+    with pytest.raises(GradCacheError, match="hook"):
+        step(
+            model,
+            split(data(8, 4), 2),
+            lambda z: coupled(z + torch.cat(seen[-4:])[:, :3]),
+            **options,
+        )
+
+
+@pytest.mark.parametrize("way", ["trace", "own traces", "recomputation"])
+def test_a_lock_held_across_batch_norm(way):
+    lock = threading.Lock()
+
+    def locked(m, x):
+        assert lock.acquire(timeout=5)
+        try:
+            return m.a(x)
+        finally:
+            lock.release()
+
+    with taking(way) as options:
+        assert_full_batch(mlp(Apply(locked, a=block())), data(8, 4), **options)
 
 
 @unaudited()
-def test_hooks_see_each_micro_batchs_true_activations_and_gradients(options):
-    def run(model, step):
-        seen, grads = [], []
-        model[2].register_forward_hook(lambda module, args, output: seen.append(output.detach()))
-        model[2][0].register_full_backward_hook(lambda module, ins, outs: grads.append(outs[0]))
-        step(model)
-        return torch.cat(seen), torch.cat(grads)
-
-    model, x = mlp(block(), block(), block()), data(8, 4)
-    expected = run(copy.deepcopy(model), lambda twin: coupled(twin(x)).backward())
-    found = run(model, lambda model: step(model, split(x, 2), coupled, **options))
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_close(ours, theirs)
-
-
-@unaudited()
-def test_the_model_runs_twice_however_deep_it_is(options):
+def test_a_hooked_model_runs_once_for_each_micro_batch_however_deep_it_is():
     model = mlp(*(block() for _ in range(9)))
     calls = Calls(model)
-    step(model, split(data(8, 4), 2), coupled, **options)
-    assert calls.count == 2 * 4
+    step(model, split(data(8, 4), 2), coupled)
+    assert calls.count == 1 + 4  # The recording comes first.
 
 
 def in_an_attribute(m, x):
@@ -131,11 +156,12 @@ def popped_by_a_backward_hook(m, x):  # As guided backpropagation does.
         *(with_a_passing_hook, in_a_dictionary_that_is_replaced, popped_by_a_backward_hook),
     ],
 )
-def test_what_a_forward_leaves_for_itself_is_its_own(function, options):
+def test_what_a_forward_leaves_for_itself_is_its_own(function):
     model = mlp(Apply(function, a=block(), table={}, stack=[]), block())
     twin = copy.deepcopy(model)
-    for _ in range(2):
-        assert_full_batch(model, data(7, 4), twin=twin, **options)
+    with recomputed() if function is popped_by_a_backward_hook else traced():
+        for _ in range(2):
+            assert_full_batch(model, data(7, 4), twin=twin)
     assert all(isinstance(weight, nn.Parameter) for weight in model.parameters())
     assert model[1].stack == [] and not model[1].a[2]._forward_hooks
 
@@ -157,15 +183,7 @@ def test_settings_that_a_forward_changes_for_a_while_end_as_they_were(options):
     assert torch.backends.cuda.flash_sdp_enabled() and sys.stderr is not None
 
 
-def test_the_callers_autocast_reaches_the_lanes(options):
-    found = set()
-    model = mlp(norm(), Apply(lambda m, x: (found.add(torch.is_autocast_enabled("cpu")), x)[1]))
-    with torch.autocast("cpu"):
-        step(model.float(), split(torch.randn(8, 4), 2), coupled, check=False, **options)
-    assert found == {True}
-
-
-def test_draws_on_both_sides_of_a_call_are_those_of_a_pass_in_order(options):
+def test_draws_on_both_sides_of_a_call_are_those_of_a_pass_in_order():
     noisy = Apply(lambda m, x: nn.functional.dropout(x, 0.2) * random.random())
     model, x = mlp(noisy, norm(), noisy, norm(), noisy), data(8, 4)
 
@@ -175,12 +193,11 @@ def test_draws_on_both_sides_of_a_call_are_those_of_a_pass_in_order(options):
         first, second, third = map(torch.cat, zip(*factors, strict=True))
         return coupled(twin[6:](twin[4](twin[2](twin[0](x) * first) * second) * third))
 
-    for _ in range(2):  # The second step knows that it must rehearse.
-        model.zero_grad()
-        assert_matches(model, split(x, 2), coupled, plain, **options)
+    with traced():
+        assert_matches(model, split(x, 2), coupled, plain)
 
 
-def test_a_branch_that_the_model_lists_late_is_pooled_first(options):
+def test_a_branch_that_the_model_lists_late_is_pooled_first():
     def branching(m, x):
         chosen = x[:, 0] > 0
         x = x.index_put((chosen,), m.late(x[chosen])) if chosen.any() else x
@@ -189,54 +206,30 @@ def test_a_branch_that_the_model_lists_late_is_pooled_first(options):
     x = data(8, 6)
     x[:4, 0], x[4:, 0] = -1, data(4).exp()
     model = nn.Sequential(Apply(branching, early=norm(), late=norm()), nn.Linear(6, 3).double())
-    assert_full_batch(model, x, check=False, **options)
+    with recomputed("different ways"):
+        assert_full_batch(model, x, check=False)
 
 
-def test_a_cached_loss_holds_no_thread_and_is_exact(options):
-    model, x, threads = mlp(block(), block()), data(7, 4), threading.active_count()
+def test_a_cached_loss_is_exact(options):
+    model, x = mlp(block(), block()), data(7, 4)
     twin = copy.deepcopy(model)
     loss = cached_loss(model, split(x, 2), coupled, **options)
-    assert threading.active_count() == threads
     (3 * loss).backward()
     (3 * coupled(twin(x))).backward()
     assert_same(model, twin)
 
 
-@pytest.mark.parametrize("at", range(1, 19))
-@unaudited()
-def test_ctrl_c_while_any_lane_runs_is_undone(at, options, request):
-    countdown = [at]
-
-    def interrupt(*_):
-        countdown[0] -= 1
-        if countdown[0] == 0:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    def watched(m, x):
-        interrupt()
-        x.register_hook(interrupt)
-        return x
-
-    if threading.current_thread() is not threading.main_thread():
-        pytest.skip("Only the main thread gets signals.")
-    # A shell starts its background jobs with this signal ignored.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
-    model, x = mlp(Apply(watched), block(), Apply(watched), block()), data(6, 4)
-    before = copy.deepcopy(model)
-    with pytest.raises(KeyboardInterrupt):
-        step(model, split(x, 2), coupled, **options)
-    assert_same(model, before, 0)
-    assert_full_batch(model, x, **options)
-
-
 def test_a_write_to_a_saved_tensor_is_an_error_as_in_plain_training():
     model = mlp(block(), Apply(lambda m, x: x.sigmoid().mul_(2)), block())
-    with taking("lanes") as options, pytest.raises(RuntimeError, match="inplace operation"):
-        step(model, split(data(8, 4), 2), coupled, check=False, **options)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        step(model, split(data(8, 4), 2), coupled, check=False)
 
 
-def test_a_call_that_only_some_micro_batches_use_is_refused(options):
-    model = mlp(Apply(lambda m, x: (m.a(x), x)[len(x) == 1], a=norm()))
-    with pytest.raises(GradCacheError, match="in some micro-batches, and not in others"):
-        step(model, split(data(5, 4), 2), coupled, check=False, **options)
+def test_a_call_whose_result_only_some_micro_batches_use(options):
+    model, x = mlp(Apply(lambda m, x: (m.a(x), x)[len(x) == 1], a=norm())), data(5, 4)
+
+    def plain(twin):
+        hidden = twin[0](x)
+        return coupled(twin[2:](torch.cat([twin[1].a(hidden)[:4], hidden[4:]])))
+
+    assert_matches(model, split(x, 2), coupled, plain, check=False, **options)

@@ -1,4 +1,4 @@
-"""The recorded route: how wide its pieces are, and what it computes again for lack of room."""
+"""The traced route: how wide its chunks are, and what it computes again for lack of room."""
 
 import copy
 import random
@@ -16,7 +16,7 @@ from tests.benchmarks import rivals
 from tests.support.auditing import unaudited
 from tests.support.models import LAYERS, block, bottlenecks, norm
 from tests.support.reference import Apply, assert_full_batch, assert_same, coupled, data, mlp, seed
-from tests.support.routes import as_if_large, taking, traced
+from tests.support.routes import skipping_products, taking, traced
 
 aten = torch.ops.aten
 
@@ -51,9 +51,9 @@ def test_a_resnet_50_launches_fewer_operations_than_two_bare_passes():
 @unaudited()
 def test_a_convolution_whose_result_is_at_hand_is_not_run_again():
     model = bottlenecks()
-    with as_if_large(), Operations() as ours:
+    with skipping_products(), Operations() as ours:
         step(model, split(torch.randn(8, 3, 32, 32), 2), coupled, memory="64MiB")
-    assert ours.counts[aten.convolution.default] == 13 * 3  # Recording, one wide piece, and check.
+    assert ours.counts[aten.convolution.default] == 13 * 3  # Recording, one wide chunk, and check.
 
 
 @pytest.mark.parametrize(("cuts", "forwards"), [(70, 2), (32, 2.7), (16, 3), (9, 5), (2, 35)])
@@ -87,7 +87,7 @@ def test_any_room_that_suffices_is_kept_to_and_is_exact(case, monkeypatch):
 
     monkeypatch.setattr(Stored, "_hold", watched)
     monkeypatch.setattr(Stash, "room", lambda stash: room)
-    with traced(), as_if_large():
+    with traced(), skipping_products():
         assert_full_batch(mlp(*(LAYERS[name]() for name in names)), data(9, 4), tolerance=1e-9)
     assert max(held) <= room
 
@@ -105,7 +105,7 @@ WIRINGS = {
 
 
 @pytest.mark.parametrize("name", WIRINGS)
-def test_a_wide_piece_needs_to_know_nothing_about_the_rows(name):
+def test_a_wide_chunk_needs_to_know_nothing_about_the_rows(name):
     with taking("wide") as options:
         assert_full_batch(
             mlp(norm(), Apply(WIRINGS[name], a=block()), norm()), data(9, 4), **options

@@ -8,7 +8,6 @@ Autograd gives the first term when the statistics are held constant. The second 
 Its two sums are gamma times the gradients of the layer's bias and weight.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -51,15 +50,19 @@ class Call(NamedTuple):
 
     @property
     def arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None, float]:
-        """Those of `Site.normalize`."""
+        """Those of `Statistics.normalize`."""
         return self.input, self.weight, self.bias, self.eps
+
+    def without_input(self) -> "Call":
+        """For an update of the running statistics that comes later."""
+        return self._replace(input=torch.empty(0), weight=None, bias=None)
 
     def provisional(self) -> Tensor:
         """A stand-in for when the batch's statistics are not known yet. It changes no buffer."""
-        site = Site()
-        site.add(self.input)
-        site.pool(allow_single=True)
-        return site.normalize(*self.arguments)
+        stats = Statistics()
+        stats.add(self.input)
+        stats.pool(allow_single=True)
+        return stats.normalize(*self.arguments)
 
 
 _TORCH_FORMS = (torch.batch_norm, torch.ops.aten.batch_norm, torch.ops.aten.batch_norm.default)
@@ -118,7 +121,7 @@ class _Affine(NamedTuple):
     shift: Tensor
 
 
-class Site:
+class Statistics:
     """Pools one call's statistics in the forward pass, and its two sums in the backward pass."""
 
     def __init__(self, name: str = "", group: Communicator | None = None) -> None:
@@ -132,9 +135,6 @@ class Site:
         self._eps = 0.0
         self._affines: dict[tuple[int, ...], _Affine] | None = None  # Only while it takes sums.
         self._correction: tuple[Tensor, Tensor] | None = None
-
-    def note_input(self, x: Tensor) -> None:
-        self.needs_gradient |= x.requires_grad
 
     def add(self, x: Tensor) -> None:
         if len(self._sizes) == _PARTS:  # So that memory does not grow with the batch.
@@ -194,11 +194,9 @@ class Site:
         result = result if weight is None else result * weight.view(shape)
         return (result if bias is None else result + bias.view(shape)).to(x.dtype)
 
-    def normalize_with_correction(
-        self, call: Call, wait: Callable[["Site"], None] | None = None
-    ) -> Tensor:
-        """As `normalize`, with the input's whole gradient. `wait` returns once the sums are in."""
-        x = _Corrected.apply(call.input, self, wait, call.weight, call.bias)
+    def normalize_with_correction(self, call: Call) -> Tensor:
+        """As `normalize`, with the input's whole gradient once the sums are in."""
+        x = _Corrected.apply(call.input, self) if self.has_correction else call.input
         return self.normalize(x, *call.arguments[1:])
 
     def _affine(self, weight: Tensor | None, bias: Tensor | None) -> _Affine:
@@ -281,25 +279,14 @@ class Site:
 
 
 class _Corrected(torch.autograd.Function):
-    """The identity, with the gradient that flows through the statistics added.
-
-    It takes the layer's parameters so that the graph still leads to them.
-    """
+    """The identity, with the gradient that flows through the statistics added."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, site: Site, wait: Any, *parameters: Tensor | None) -> Tensor:
-        ctx.site, ctx.wait = site, wait
+    def forward(ctx: Any, x: Tensor, stats: Statistics) -> Tensor:
+        ctx.stats = stats
         ctx.save_for_backward(x)
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.wait is not None:
-            ctx.wait(ctx.site)
-        if not ctx.site.has_correction:
-            return grads[0], None, None, None, None
-        return ctx.site.correction(*ctx.saved_tensors).add_(grads[0]), None, None, None, None
-
-
-def is_correction(node: Any) -> bool:
-    return node.name() == f"{_Corrected.__name__}Backward"
+        return ctx.stats.correction(*ctx.saved_tensors).add_(grads[0]), None

@@ -1,10 +1,10 @@
-"""Exact BatchNorm on several ranks, for a model whose micro-batches must take turns."""
+"""Exact BatchNorm on several ranks, for a model with forward hooks."""
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from tests.support.rank_training import all_used, default_step, deferred, shard, train
-from tests.support.routes import unrecorded
+from tests.support.routes import traced
 
 
 def hooked():
@@ -14,19 +14,19 @@ def hooked():
     return model
 
 
-def assert_exact_in_turns(rank, world, wrap, ours):
+def assert_exact(rank, world, wrap, ours):
     """`train` gives the ranks equal shares, and then 1 and 7 rows."""
-    with unrecorded("hook"):
+    with traced():
         train(rank, world, wrap, hooked, ours)
 
 
 def check_step_under_ddp(rank, world):
-    assert_exact_in_turns(rank, world, DDP, default_step)
+    assert_exact(rank, world, DDP, default_step)
 
 
 def check_cached_loss_under_ddp(rank, world):
-    assert_exact_in_turns(rank, world, DDP, deferred)
+    assert_exact(rank, world, DDP, deferred)
 
 
 def check_step_under_fsdp2(rank, world):
-    assert_exact_in_turns(rank, world, shard, default_step)
+    assert_exact(rank, world, shard, default_step)
