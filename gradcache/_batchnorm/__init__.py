@@ -4,8 +4,9 @@ A BatchNorm call is a small loss of its own: its mean and variance need every mi
 can go on, and its backward pass needs two sums over all of them. `statistics` has that arithmetic,
 and `intercept` catches the calls. Two routes bring all micro-batches to a call together:
 
-- `traced` runs a `trace` of the forward, one segment between two calls at a time. `plan` says which
-  tensors are kept within the `budget`, and `run` executes it. This costs about two passes.
+- `traced` has `record` make a `trace` of the forward, and runs that from one call to the next.
+  `plan` says which tensors are kept within the `budget`, and `run` executes the plan. This costs
+  about two passes.
 - `recompute` runs the model from the start for each call. It is slow, and takes any model.
 """
 

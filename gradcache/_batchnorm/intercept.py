@@ -163,8 +163,8 @@ class InterceptRecomputation(Intercept):
         self._in_backward = False
         self._made: dict[Layer, list[tuple[Tensor, Statistics | None]]] = defaultdict(list)
 
-    def for_backward(self, handler: Handler) -> "InterceptRecomputation":
-        self._in_backward, self._handler = True, handler
+    def for_backward(self) -> "InterceptRecomputation":
+        self._in_backward = True
         return self
 
     def find(self, call: Call) -> Statistics | None:
@@ -221,9 +221,8 @@ def refusing_derivatives(normalize: Callable[[], Tensor]) -> Tensor:
     result = normalize()
     if result.grad_fn is not None:
         result.grad_fn.register_prehook(refuse)
-    elif not torch.is_grad_enabled():  # A reentrant checkpoint has one node for all of its calls.
-        for node in filter(None, map(checkpoint_node, callers())):
-            node.register_prehook(refuse)
+    for node in filter(None, map(checkpoint_node, callers())):  # It stands for all of its calls.
+        node.register_prehook(refuse)
     return result
 
 

@@ -65,12 +65,20 @@ class Recomputation:
     def encode(self, start: Snapshot) -> None:
         tower = self._tower
         tower.begin(start)
-        for batch, inputs in tower.load(tower.batches):
-            self._dry_run(batch, inputs)
-        if not self._calls:
-            return
-        self._announce()
-        after = tower.random.capture()
+        with tower.leaving_no_trace():
+            for batch, inputs in tower.load(tower.batches):
+                self._dry_run(batch, inputs)
+            if not self._calls:
+                return
+            self._announce()
+            after = tower.random.capture()
+            self._pool_all()
+        self._fill_cache()
+        if self._check.is_enabled and self._has_drifted():
+            raise _unsteady()
+        tower.random.restore(after)  # Invariant 2.
+
+    def _pool_all(self) -> None:
         while True:
             try:
                 reached = [self._advance(*loaded) for loaded in self._pass("statistics")]
@@ -82,10 +90,6 @@ class Recomputation:
             for stats in set(self._calls.values()).difference(self._pooled):
                 stats.reset()
                 self._members[stats].clear()
-        self._fill_cache()
-        if self._check.is_enabled and self._has_drifted():
-            raise _unsteady()
-        tower.random.restore(after)  # Invariant 2.
 
     def _note(self, stats: Statistics, call: Call, path: list[Statistics]) -> bool:
         """A micro-batch makes this call after those in `path`. Returns whether that is news."""
@@ -202,24 +206,36 @@ class Recomputation:
         self._backward_pass(backward.through_model)
 
     def _backward_pass(self, backpropagate: Callable[[list[Any], list[Tensor]], None]) -> None:
+        # Where a call's result goes unused, its input still has a gradient through the statistics.
+        edges: list[Any] = []
+        zeros: list[Tensor] = []
+
+        def correcting(stats: Statistics, call: Call) -> Tensor:
+            if stats.has_correction and call.input.requires_grad and torch.is_grad_enabled():
+                call = call._replace(input=stats.with_correction(call.input))
+                edges.append(get_gradient_edge(call.input))
+                zeros.append(call.input.new_zeros(()).expand(call.input.shape))
+            return _normalize(stats, call)
+
         for batch, inputs in self._pass("replay"):
-            intercept = InterceptRecomputation(self._calls, batch, _normalize)
+            intercept = InterceptRecomputation(self._calls, batch, correcting)
             outputs = self._tower.repeat_call(batch, inputs, intercept)
             self._cache.compare(batch.index, outputs)
-            # Even without a share of its own, a micro-batch has a gradient through the statistics.
-            roots, grads = self._cache.share(batch.index, outputs, fill=True)
+            tensors, grads = self._cache.share(batch.index, outputs, fill=True)
             # From edges: torch would switch the interception off for a call that names tensors.
-            edges = [get_gradient_edge(root) for root in roots]
-            with intercept.for_backward(_normalize):
-                backpropagate(edges, grads)
-            del outputs, roots, edges
+            roots, grads = [*map(get_gradient_edge, tensors), *edges], [*grads, *zeros]
+            with intercept.for_backward():
+                backpropagate(roots, grads)
+            edges.clear()
+            zeros.clear()
+            del outputs, tensors, roots
 
 
 def _normalize(stats: Statistics, call: Call) -> Tensor:
     if stats.moments is None:
         raise _unsteady()
     stats.update_running_statistics(call)
-    return stats.normalize_with_correction(call)
+    return stats.normalize(*call.arguments)
 
 
 def _unsteady(batch: MicroBatch | None = None) -> InexactError:

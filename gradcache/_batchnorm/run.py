@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional as F
 
 from gradcache._backward import Backward
 from gradcache._batchnorm.plan import PRODUCTS, CheckpointPlan, Pass, Segment
@@ -332,10 +333,30 @@ def _call_on_all_rows(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
 
 
 def _call_in_vmap(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """`vmap` takes products apart before autocast sees them, so their arguments are cast here."""
-    if op.autocast and op.func in PRODUCTS:
-        args = [x.to(op.results[0].dtype) if isinstance(x, Tensor) else x for x in args]
+    is_layer = op.func in PRODUCTS and len(op.reads) == 1 and op.reads[0] is op.args[0]
+    if op.autocast and is_layer and (op.func is F.linear or args[0].dim() == args[1].dim()):
+        return [_OutsideVmap.apply(args[0], lambda x: op.func(x, *args[1:], **kwargs))]
     return _call(op, args, kwargs)
+
+
+class _OutsideVmap(torch.autograd.Function):
+    """Applies a layer to the rows of a whole stack. `vmap` would hide the layer from autocast."""
+
+    @staticmethod
+    def forward(x: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
+        raise _TooWide  # It gets here only for an input that is not stacked.
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Autograd records the layer's own call."""
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, x: Tensor, layer: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+        stacked = x.movedim(dims[0], 0)
+        if stacked.dim() == 2:
+            return layer(stacked), 0
+        result = layer(stacked.flatten(0, 1))
+        return reshaped_result(result, (*stacked.shape[:2], *result.shape[1:])), 0
 
 
 def _run_ops(

@@ -194,10 +194,9 @@ class Statistics:
         result = result if weight is None else result * weight.view(shape)
         return (result if bias is None else result + bias.view(shape)).to(x.dtype)
 
-    def normalize_with_correction(self, call: Call) -> Tensor:
-        """As `normalize`, with the input's whole gradient once the sums are in."""
-        x = _Corrected.apply(call.input, self) if self.has_correction else call.input
-        return self.normalize(x, *call.arguments[1:])
+    def with_correction(self, x: Tensor) -> Tensor:
+        """The same values. Their gradient gains the part that flows through the statistics."""
+        return _Corrected.apply(x, self)
 
     def _affine(self, weight: Tensor | None, bias: Tensor | None) -> _Affine:
         assert self.moments is not None and self._affines is not None

@@ -18,9 +18,10 @@ from gradcache._backward import Backward
 from gradcache._batchnorm.budget import Budget
 from gradcache._batchnorm.intercept import CallTable, Intercept, refusing_derivatives
 from gradcache._batchnorm.plan import Segments
+from gradcache._batchnorm.record import Externals, Recorder
 from gradcache._batchnorm.run import Bucket
 from gradcache._batchnorm.statistics import Call, Statistics
-from gradcache._batchnorm.trace import SCALARS, Captured, Externals, Recorder, Trace, Untraceable
+from gradcache._batchnorm.trace import SCALARS, Captured, Trace, Untraceable
 from gradcache._cache.cache import Cache
 from gradcache._errors import is_too_large
 from gradcache._inputs import subclasses

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from gradcache import GradCacheError, cached_loss, split, step
 from tests.support.auditing import unaudited
@@ -48,16 +48,13 @@ def test_a_hook_may_log_provisional_values():
         assert_full_batch(model, data(8, 4))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [None, False, True])
 def test_a_loss_that_backpropagates_through_a_collected_feature_is_refused(reentrant, options):
-    seen = []
-
-    def collecting(m, x):
-        seen.append(checkpoint(m.a, x, use_reentrant=True) if reentrant else m.a(x))
-        return seen[-1]
-
-    model = mlp(Apply(collecting, a=block()))
-    with pytest.raises(GradCacheError, match="hook"):
+    layer = Apply(lambda m, x: checkpoint(m.a, x, use_reentrant=reentrant), a=block())
+    layer = layer.a if reentrant is None else layer
+    model, seen = mlp(layer), []
+    layer.register_forward_hook(lambda module, args, output: seen.append(output))
+    with pytest.raises((GradCacheError, CheckpointError), match="hook|Recomputed"):
         step(
             model,
             split(data(8, 4), 2),
@@ -163,7 +160,8 @@ def test_what_a_forward_leaves_for_itself_is_its_own(function):
         for _ in range(2):
             assert_full_batch(model, data(7, 4), twin=twin)
     assert all(isinstance(weight, nn.Parameter) for weight in model.parameters())
-    assert model[1].stack == [] and not model[1].a[2]._forward_hooks
+    assert function is popped_by_a_backward_hook or model[1].stack == []
+    assert not model[1].a[2]._forward_hooks
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])

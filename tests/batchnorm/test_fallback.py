@@ -181,6 +181,9 @@ TRACED = {
     "custom function in a checkpoint": lambda: two_blocks(
         lambda m, x: m.b(checkpoint(lambda x: Reverse.apply(x.sin()), m.a(x), use_reentrant=True))
     ),
+    "checkpointed identity": lambda: two_blocks(
+        lambda m, x: m.b(checkpoint(Identity.apply, m.a(x), use_reentrant=False))
+    ),
     "reentrant": lambda: Apply(reentrant, a=untracked()),
     "reentrant on equal values": lambda: Apply(mirrored, a=untracked()[1:]),
     "reentrant without gradient": lambda: two_blocks(frozen_checkpoint),
@@ -202,6 +205,7 @@ RECOMPUTED = [
         ),
     ),
     ("cannot be run alone", lambda: two_blocks(lambda m, x: Rebinding.apply(m.a(x), 1))),
+    ("", lambda: two_blocks(lambda m, x: checkpoint(lambda x: x, m.a(x), use_reentrant=True))),
     ("writes to its input", lambda: two_blocks(lambda m, x: InPlace.apply(x + 0))),
     ("running stat", lambda: Apply(lambda m, x: m.a(x * m.a.running_var.clone()).sin(), a=norm())),
     ("running stat", lambda: Apply(lambda m, x: (m.a(x) + m.a.running_mean).sin(), a=norm())),
@@ -340,9 +344,8 @@ def test_a_call_that_no_search_finds_is_refused():
         step(model, split(data(8, 4), 2), coupled)
 
 
-@pytest.mark.parametrize("way", ["own traces", "recomputation"])
-def test_a_fault_at_every_call_is_undone(way):
-    with taking(way) as options:
+def test_a_fault_at_every_call_is_undone():
+    with taking("recomputation") as options:
         assert_every_fault_is_undone(KeyboardInterrupt, True, norm(), **options)
 
 

@@ -1,4 +1,4 @@
-"""Exact BatchNorm: recorded networks, models that must take turns, and a network for volumes."""
+"""Exact BatchNorm: plain networks, awkward models, and a network for volumes."""
 
 import statistics
 import tempfile
@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradcache
 from gradcache._memory.stash import Stash
@@ -15,6 +16,7 @@ from tests.benchmarks import rivals
 from tests.benchmarks.engine import LATENT, SAMPLE
 from tests.benchmarks.harness import DEVICE, markdown
 from tests.support.measure import MIB, interleaved, peak_bytes, seconds
+from tests.support.reference import Apply
 
 LOSS = gradcache.losses.NTXentLoss()
 
@@ -107,6 +109,40 @@ def with_augmentation():
     return model, batches.split(2), lambda model, x: two_views(model, augment(x.to(DEVICE)))
 
 
+class Swish(torch.autograd.Function):
+    """As EfficientNet-PyTorch has it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        gate = x.sigmoid()
+        return grad * gate * (1 + x * (1 - gate))
+
+
+def with_custom_functions():
+    import torchvision
+
+    model = torchvision.models.resnet18(num_classes=128)
+    for module in [each for each in model.modules() if hasattr(each, "relu")]:
+        module.relu = Apply(lambda _, x: Swish.apply(x))
+    return model, torch.randn(32, 3, 128, 128).split(2), two_views
+
+
+def with_checkpoints(reentrant):
+    import torchvision
+
+    model = torchvision.models.resnet18(num_classes=128)
+    for name in ("layer1", "layer2", "layer3", "layer4"):
+        call = lambda m, x: checkpoint(m.layer, x, use_reentrant=reentrant)  # noqa: E731
+        setattr(model, name, Apply(call, layer=getattr(model, name)))
+    return model, torch.randn(32, 3, 128, 128).split(2), two_views
+
+
 class GIN(nn.Module):
     """The size that is usual for molecules: five layers of width 300."""
 
@@ -151,6 +187,9 @@ def unrecorded(rounds):
     cases = {
         "ResNet-18 with a feature hook": with_a_feature_hook,
         "ResNet-18 with augmentation": with_augmentation,
+        "ResNet-18 with custom autograd functions": with_custom_functions,
+        "ResNet-18 with checkpointing": partial(with_checkpoints, False),
+        "ResNet-18 with reentrant checkpointing": partial(with_checkpoints, True),
         "GIN": on_graphs,
     }
     with tempfile.TemporaryDirectory() as directory:
