@@ -55,7 +55,7 @@ class Budget:
         choices = [(room, True) for room in (*rooms, device + self._elsewhere) if room]
         for room, stores_spans in (*choices, (device + self._elsewhere, False)):
             for spacing in spacings:
-                style = spacing, stores_spans, self._has_bus and room > device
+                style = spacing, stores_spans, self._has_bus and (room > device or spacing > 1)
                 plans = []
                 for segments, _ in groups:
                     plans.append(CheckpointPlan(segments, is_training, *style))

@@ -189,8 +189,8 @@ class CheckpointPlan:
     """The passes that keep one boundary in every `spacing`. Sizes are for one micro-batch.
 
     The boundaries between two checkpoints are recomputed together if the plan `stores_spans`, and
-    otherwise for each segment anew. If stored tensors would cross a bus, as they do from a GPU to
-    the host, the plan `saves_traffic`.
+    otherwise for each segment anew. A plan that `saves_traffic` to a GPU's host also leaves out the
+    tensors that are much larger than those they are computed from.
     """
 
     def __init__(
@@ -224,12 +224,11 @@ class CheckpointPlan:
     def _expanding_segments(self) -> set[int]:
         """Those that leave over twice what they read. Each reader runs them again for itself."""
         chosen: set[int] = set()
-        for index, segment in enumerate(self.segments[:-1]):
-            given = _bytes(segment.reads or filter(None, self.segments.trace.inputs))
+        for index, segment in enumerate(self.segments[1:-1], 1):
             is_chained = any(value.segment in chosen for value in segment.reads)
             readers = {n for value in segment.exports for n in self.segments.readers[value]}
             is_cheap = len(readers) == 1 and not (segment.is_narrow or is_chained)
-            if is_cheap and _bytes(segment.exports) > 2 * given:
+            if is_cheap and _bytes(segment.exports) > 2 * _bytes(segment.reads):
                 chosen.add(index)
         return chosen
 

@@ -50,7 +50,7 @@ from gradcache._tower import Tower
 _METADATA = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"),
     *("dtype", "device", "layout", "requires_grad", "element_size", "itemsize", "get_device"),
-    *("type", "result_type", "_version", "_base", "__hash__", "storage_offset"),
+    *("result_type", "_version", "__hash__", "storage_offset"),
 }
 # A module's backward hooks show as a read of `grad_fn`.
 _AUTOGRAD = {
@@ -98,9 +98,13 @@ class Recorder(Intercept):
         self._consulted: set[int] = set()  # Those outside the trace whose values a call has used.
         self._fed: set[Tensor] = set()  # The externals that data was written to.
 
-    def record(self, inputs: list[Any]) -> _tree.Flat:
-        """Call the model, which fills `trace`, and return its outputs."""
+    def record(self, inputs: list[Any], repeats: Trace | None = None) -> _tree.Flat:
+        """Call the model, which fills `trace`, and return its outputs.
+
+        If it `repeats` a trace, that one's draws and graph are not looked for again.
+        """
         tower, trace = self._tower, self.trace
+        self._is_repeat, trace.draws = repeats is not None, repeats.draws if repeats else {}
         self._began, self._start = clock(), tower.random.capture()
         self._latest = self._start  # The generators, as they were when this segment began.
         for leaf in inputs:
@@ -112,9 +116,10 @@ class Recorder(Intercept):
         self._note_draws()
         if self._running & self._consulted:
             self._refuse("it reads the running statistics that BatchNorm is moving")
-        if tower.random.python_has_moved(self._start):
-            self._refuse_sharing("it draws from Python's or NumPy's random generators")
-        self._note_graph(Graph(outputs.items, self._began).nodes)
+        if self._is_shared and tower.random.python_has_moved(self._start):
+            self._refuse("it draws from Python's or NumPy's random generators")
+        if not self._is_repeat:
+            self._note_graph(Graph(outputs.items, self._began).nodes)
         if self._reason:
             raise Untraceable(self._reason)
         trace.drop_dead_calls()
@@ -123,11 +128,12 @@ class Recorder(Intercept):
     def _refuse(self, reason: str) -> None:
         self._reason = self._reason or reason
 
-    def _refuse_sharing(self, reason: str) -> None:
-        if self._is_shared:
-            self._refuse(reason)
+    def _has_drawn(self) -> bool:
+        return self._tower.random.capture() != self._start
 
     def _note_draws(self) -> None:
+        if self._is_repeat:
+            return
         before, self._latest = self._latest, self._tower.random.capture()
         if self._tower.random.reseeds_cudnn or self._latest != before:
             self.trace.draws[len(self.trace.segments) - 1] = before
@@ -166,7 +172,7 @@ class Recorder(Intercept):
             return func(*args)
         name = func.__self__.__name__ if name == "__get__" else name
         self._check(name, args)
-        if self._reason:
+        if self._reason or name in _METADATA or (name.startswith("is_") and name != "is_nonzero"):
             return func(*args, **kwargs)
         inside = self._enclosing_function()
         if name == "_set_grad_enabled":
@@ -179,14 +185,14 @@ class Recorder(Intercept):
         result = func(*args, **kwargs)
         results = list(tensors_in(result))
         written = [t for t, before in zip(tensors, versions, strict=True) if version(t) != before]
-        if not (results or written) and _is_metadata(name):
+        if name in ("type", "_base") and not results:  # Without a tensor, these are metadata too.
             return result
 
         if tensors and not (results and _overlap(results[0], tensors[0])):  # More than a view.
             self._consulted.update(storage_key(t) for t in tensors if self._is_external(t))
         if not results and not written:
-            if _has_data(op) or (op.reads and self._tower.random.capture() != self._start):
-                self._refuse_sharing(f"Python reads a tensor's values ({name})")
+            if self._is_shared and (_has_data(op) or (op.reads and self._has_drawn())):
+                self._refuse(f"Python reads a tensor's values ({name})")
         elif external := list(filter(self._is_external, written)):
             for tensor in external:
                 self._note_write(tensor, op)
@@ -207,7 +213,7 @@ class Recorder(Intercept):
 
     def _owner(self, tensor: Tensor) -> Tensor | None:
         """The external that this tensor is, or is a view of."""
-        return self._values[tensor].memory.owner if tensor in self._values else tensor
+        return value.memory.owner if (value := self._values.get(tensor)) else tensor
 
     def _is_external(self, tensor: Tensor) -> bool:
         return self._owner(tensor) is not None
@@ -228,8 +234,8 @@ class Recorder(Intercept):
     ) -> None:
         if any(t.layout != torch.strided or t.is_nested for t in results):
             return self._refuse("it makes sparse or nested tensors")
-        external = [tensor for tensor in tensors if tensor not in self._values]
-        if len(results) == 1 and not written and any(results[0] is t for t in external):
+        is_unchanged = len(results) == 1 and not written and any(results[0] is t for t in tensors)
+        if is_unchanged and results[0] not in self._values:
             return None  # Such as `weight.to(dtype)`, when it has that dtype.
         for tensor in written:
             before = self._values[tensor]
@@ -269,9 +275,9 @@ class Recorder(Intercept):
         is_new = node is not None and made_at(node) >= self._began
         if is_new and isinstance(node, BackwardCFunction):
             return self._custom_output(item, value)
-        if (owner := self._owner(item)) in self._externals.written:
-            if owner in self._fed:
-                self._refuse_sharing("it reads a buffer to which it has written data")
+        if (owner := value.memory.owner if value else item) in self._externals.written:
+            if self._is_shared and owner in self._fed:
+                self._refuse("it reads a buffer to which it has written data")
             return item.clone() if self._is_shared else self._capture(item, is_state=True)
         if value is not None:
             value.requires_grad |= item.requires_grad  # A write to a view can change this.
@@ -399,7 +405,3 @@ def _has_data(op: Op) -> bool:
 
 def _overlap(left: Tensor, right: Tensor) -> bool:
     return storage_key(left) == storage_key(right)
-
-
-def _is_metadata(name: str) -> bool:
-    return name in _METADATA or (name.startswith("is_") and name != "is_nonzero")

@@ -7,7 +7,6 @@ statistics, and must give the trace's outputs. Only those calls have lasting eff
 import weakref
 from collections import deque
 from collections.abc import Hashable
-from heapq import merge
 from typing import Any
 
 import torch
@@ -75,18 +74,26 @@ class Traced:
             Bucket(plan, batches, tower, self._budget.stash, room, not self._is_shared)
             for plan, batches in zip(plans, traces.values(), strict=True)
         ]
+        self._places = {b: (each, n) for each in self._buckets for n, b in enumerate(each.batches)}
         indices = range(len(self._order) + 1)
         with without_cast_cache():
             for index in tower.track(indices, "encode", indices, "segment"):
-                passes = (bucket.advance(bucket.plan.forward[index]) for bucket in self._buckets)
-                for _, outputs in merge(*passes, key=lambda pair: pair[0].index):
-                    self._cache.add(outputs)
-                    del outputs
-                if index < len(self._order):
-                    self._order[index].pool()
+                self._advance(index)
         if not self._is_shared:
             tower.random.restore(before)
         self._confirm()
+
+    def _advance(self, index: int) -> None:
+        """Run one segment, and pool what it feeds to BatchNorm or cache the outputs in order."""
+        passes = {bucket: bucket.advance(bucket.plan.forward[index]) for bucket in self._buckets}
+        for batch in self._tower.batches:
+            bucket, _ = self._places[batch]
+            if index == len(self._order):
+                self._cache.add(next(passes[bucket])[1])
+            if batch is bucket.batches[-1]:
+                deque(passes[bucket], maxlen=0)
+        if index < len(self._order):
+            self._order[index].pool()
 
     def _record_all(self) -> dict[Trace, list[MicroBatch]]:
         """Each trace, with the micro-batches that it serves."""
@@ -107,7 +114,7 @@ class Traced:
     def _record(self, batch: MicroBatch) -> Trace | None:
         """None if this recording has learnt something that it needed to know from its start."""
         tower = self._tower
-        inputs, before = tower.load_copy(batch), _attributes(tower)
+        inputs, before = tower.load_copy(batch), _attributes(tower) if self._is_shared else {}
         for item in inputs:
             if isinstance(item, Tensor) and not is_plain(subclasses.plain(item)):
                 raise Untraceable(f"its input holds a {type(item).__name__}")
@@ -119,18 +126,23 @@ class Traced:
             if label is None or is_too_large(error):
                 raise
             raise Untraceable(f"it needs its input to be a {label} ({error})") from error
-        for key, value in _attributes(tower).items():
-            old = before.get(key)
-            is_scalar = isinstance(value, SCALARS) and type(old) is type(value)
-            if old is not value and not (is_scalar and old == value):
-                self._has_effects = True
-                if is_scalar and self._is_shared:
-                    raise Untraceable(f"each forward changes the attribute {key[1]}")
-        self._has_effects |= bool(self._externals.written)
+        if self._is_shared:
+            self._note_effects(before)
         for func in (op.func for ops in recorder.trace.segments for op in ops):
             if isinstance(func, Captured):
                 func.value = self._budget.stash.put(func())
         return None if recorder.has_news else recorder.trace
+
+    def _note_effects(self, attributes: dict[tuple[Any, str], Any]) -> None:
+        """A forward that counts its calls may act on the count, so it cannot share a trace."""
+        self._has_effects |= bool(self._externals.written)
+        for key, value in _attributes(self._tower).items():
+            old = attributes.get(key)
+            if isinstance(value, SCALARS) and type(old) is type(value) and old != value:
+                raise Untraceable(f"each forward changes the attribute {key[1]}")
+            self._has_effects |= old is not value and (
+                old is None or not isinstance(value, SCALARS)
+            )
 
     def _confirm(self) -> None:
         """Call the real model with the batch's statistics, and move the running statistics.
@@ -139,14 +151,10 @@ class Traced:
         trace is checked on its last micro-batch, which is not the one that was recorded.
         """
         tower, after = self._tower, self._tower.random.capture()
-        if self._has_effects or not self._is_shared:
-            places = {b: (each, n) for each in self._buckets for n, b in enumerate(each.batches)}
-        else:
-            largest = max(self._buckets, key=lambda bucket: len(bucket.batches))
-            places = {largest.batches[-1]: (largest, len(largest.batches) - 1)}
+        last = max((bucket.batches for bucket in self._buckets), key=len)[-1]
         updates: dict[Statistics, Call] = {}
-        for batch in (batch for batch in tower.batches if batch in places):
-            self._confirm_one(*places[batch], updates)
+        for batch in tower.batches if self._has_effects or not self._is_shared else [last]:
+            self._confirm_one(*self._places[batch], updates)
         for stats in self._order:
             stats.update_running_statistics(updates[stats])
         if self._is_shared:
@@ -171,7 +179,7 @@ class Traced:
             outputs = tower.first_call(batch, inputs, Intercept(self._calls, batch, handler))
         else:  # Python may have read provisional values, so the calls themselves are compared.
             recorder = Recorder(tower, self._calls, batch, self._externals, False, handler)
-            outputs = recorder.record(inputs)
+            outputs = recorder.record(inputs, repeats=bucket.trace)
             if not recorder.trace.equals(bucket.trace):
                 raise Untraceable(_DISAGREES)
         is_checked = batch is bucket.batches[-1]

@@ -54,7 +54,7 @@ def test_a_loss_that_backpropagates_through_a_collected_feature_is_refused(reent
     layer = layer.a if reentrant is None else layer
     model, seen = mlp(layer), []
     layer.register_forward_hook(lambda module, args, output: seen.append(output))
-    with pytest.raises((GradCacheError, CheckpointError), match="hook|Recomputed"):
+    with pytest.raises((GradCacheError, CheckpointError), match=r"hook|Recomputed"):
         step(
             model,
             split(data(8, 4), 2),

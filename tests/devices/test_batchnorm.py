@@ -85,7 +85,8 @@ def test_memory_is_flat_and_only_gradients_stay(way):
     assert torch.cuda.memory_allocated() == before
 
 
-@each_way
+# A micro-batch with a trace of its own is confirmed on its own, which waits for the device.
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "own traces"])
 def test_synchronisations_do_not_grow(way):
     model = residual(dropout=0.1).to(DEVICE)
     step(model, way, 3, rows=2)  # Warm up.
@@ -118,7 +119,8 @@ def test_by_default_resnet50_sends_little_more_than_its_inputs_and_seldom_waits(
 def test_with_a_hook_and_room_only_inputs_cross_the_bus(memory):
     model, x = bottlenecks().to(DEVICE), torch.randn(16, 3, 32, 32)
     model[3].register_forward_hook(lambda *_: None)
-    assert moved(model, x, memory=memory) < 2.5 * x.nbytes
+    # Once for the trace, once for the forward that the hook sees, and once for the backward pass.
+    assert moved(model, x, memory=memory) < 3.25 * x.nbytes
 
 
 def cut_bytes(blocks, rows):
