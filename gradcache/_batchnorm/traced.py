@@ -138,11 +138,10 @@ class Traced:
         self._has_effects |= bool(self._externals.written)
         for key, value in _attributes(self._tower).items():
             old = attributes.get(key)
-            if isinstance(value, SCALARS) and type(old) is type(value) and old != value:
+            if not (isinstance(value, SCALARS) and type(old) is type(value)):
+                self._has_effects |= old is not value
+            elif old is not value and old != value:
                 raise Untraceable(f"each forward changes the attribute {key[1]}")
-            self._has_effects |= old is not value and (
-                old is None or not isinstance(value, SCALARS)
-            )
 
     def _confirm(self) -> None:
         """Call the real model with the batch's statistics, and move the running statistics.
