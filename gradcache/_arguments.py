@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 from gradcache._calling import accepts
 from gradcache._errors import GradCacheError, UsageError, is_too_large
@@ -45,11 +46,8 @@ class Arguments(NamedTuple):
         model, batches = self.model, self.batches
         given = {"`batches`": batches}
         if self.has_towers:
-            slips.refuse_zipped_streams(batches)
             is_paired = type(batches) in (tuple, list) and len(batches) == len(model) > 0
             given = {f"`batches[{i}]`": each for i, each in enumerate(batches if is_paired else ())}
-            if is_paired:
-                slips.warn_of_zipped_streams(batches)
         for name, stream in given.items():
             slips.check_stream(stream, name)
         try:
@@ -80,7 +78,10 @@ class Arguments(NamedTuple):
         if not self.has_towers:
             forward, device = options.forward, options.device
             return [_checked(Stream(model, batches, forward, device, "output"), "`batches`")]  # type: ignore[arg-type]
-        is_one = _is_one_batch(batches) or isinstance(batches, (MicroBatches, AutoSplit))
+        is_one = _is_one_batch(batches) or isinstance(
+            batches, (MicroBatches, AutoSplit, DataLoader)
+        )
+        sources = slips.sources_of(batches)
         streams = list(batches) if isinstance(batches, Iterable) and not is_one else None
         if not model or streams is None or len(streams) != len(model):
             found = _describe(batches) if streams is None else f"{len(streams)} items"
@@ -90,6 +91,7 @@ class Arguments(NamedTuple):
                 "`step((image_net, text_net), (split(images, 2), split(texts, 16)), loss_fn)`. "
                 "For a loader of pairs, pass `zip(*batches)`."
             )
+        slips.refuse_zipped_streams(batches, streams, sources)
         forwards = for_each(options.forward, "forward", len(model))
         devices = for_each(options.device, "device", len(model))
         return [
@@ -110,7 +112,7 @@ def for_each(option: Any, name: str, count: int, things: str = "towers") -> Sequ
 
 
 def _describe(batches: Any) -> str:
-    is_stream = isinstance(batches, (MicroBatches, AutoSplit))
+    is_stream = isinstance(batches, (MicroBatches, AutoSplit, DataLoader))
     return "one stream" if is_stream else f"one {type(batches).__name__}"
 
 

@@ -1,7 +1,8 @@
 """Builds the objects of one step from its arguments, and plugs the features into the engine."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import length_hint
 from typing import Any, TypeVar
@@ -11,17 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from gradcache._arguments import Arguments
-from gradcache._audit import Audit
+from gradcache._audit import Audit, Records
 from gradcache._backward import Backward
 from gradcache._batchnorm import ExactBatchNorm
 from gradcache._cache.cache import Cache
-from gradcache._cache.replay_check import ReplayCheck
-from gradcache._checks.batch_norm import refuse_unseen_batch_norm
-from gradcache._checks.cudnn import note_convolutions
-from gradcache._checks.models import refuse_unsupported
+from gradcache._cache.replay_check import ReplayCheck, ReplayError
+from gradcache._checks import refuse_unseen_batch_norm, refuse_unsupported
 from gradcache._encoder import Encoder
 from gradcache._engine import Schedule, TwoPass
-from gradcache._errors import is_too_large
+from gradcache._errors import StartOver, is_too_large
 from gradcache._inputs.reader import Reader
 from gradcache._memory.kept_graphs import KeptGraphs, parse_memory
 from gradcache._memory.room import has_own_memory, spare_bytes
@@ -68,14 +67,15 @@ class Assembly:
         model, _, loss_fn, options = arguments
         self.is_training, self.is_rehearsal = torch.is_grad_enabled(), is_rehearsal
         self._is_deferred, self._options = is_deferred, options
-        self._remembers_audit = remembers_audit
+        self._records = None if remembers_audit else Records()
         self.scaler = options.scaler if options.scaler and options.scaler.is_enabled() else None
         self.ranks = find_ranks(
             model, options.forward, loss_fn, options.pools_statistics, is_deferred
         )
         self._arguments = arguments
         self._keeps_graphs = keeps_graphs and self.is_training and not self.ranks.in_lockstep
-        self.starts = 1  # Or 2, if it has started over without borrowed memory.
+        self.starts = 1  # Or more, if it has started over.
+        self._may_retry, self._has_run_out = True, False
         with self.ranks.preparing_wrappers():
             self._open_streams()
             self._build()
@@ -93,7 +93,9 @@ class Assembly:
             encoder.initialize_lazy_modules(self._readers[-1])
         inventories = [each.inventory for each in self._encoders]
         inventories.append(take_inventory(self._arguments.loss_fn))
-        self.state = State(inventories, filter(None, (each.device for each in self._encoders)))
+        devices = filter(None, (each.device for each in self._encoders))
+        self.state = State(inventories, devices, spares_others=self._options.check)
+        self._loss_inventory = inventories[-1]
         self.ranks.wrappers += Fabric.among(self.state.modules, self.scaler is not None)
 
     def _build(self) -> None:
@@ -101,48 +103,47 @@ class Assembly:
         self._build_schedules()
         self.objective = Objective(
             self._arguments.loss_fn,
+            self._loss_inventory,
             self.towers,
             self.caches,
             self.audits,
             self.ranks,
             self.survey,
-            self.weights,
             takes_tuple=self._arguments.has_towers,
             must_be_finite=self.is_training and not (self.is_rehearsal or self._skips_overflow()),
             pools_statistics=self._options.pools_statistics,
-            is_rehearsal=self.is_rehearsal,
             has_aux=self._options.has_aux,
         )
 
     def _build_towers(self) -> None:
         options, state = self._options, self.state
-        self.survey, self.weights = Survey(state.weights), WeightWatch(state.weights, state.modules)
+        self.survey, self.weights = Survey(state.weights), WeightWatch(state.weights)
         self.check = ReplayCheck(Precision(state.weights, state.modules), options.check)
-        findings = self.survey, self.weights, self.check.precision, self.ranks
-        self.towers, self.caches, self.audits = [], [], []
-        for encoder, reader, stream in zip(
-            self._encoders, self._readers, self._streams, strict=True
-        ):
-            inspect = partial(_inspect, encoder, *findings, options.pools_statistics)
-            known = options.pools_statistics, stream.batches, self._remembers_audit, options.check
-            modules, fills = encoder.inventory.modules, self.ranks.in_lockstep
-            cache = Cache(stream.name, modules, length_hint(reader), self.check, fills)
-            self.caches.append(cache)
-            audit = Audit(stream.name, cache, state, self.ranks, self.check.precision, *known)
-            self.audits.append(audit)
-            hooks = inspect, audit
-            self.towers.append(Tower(encoder, reader, state, self.ranks, *hooks, options.progress))
-
-    def _build_schedules(self) -> None:
-        options, state = self._options, self.state
         self.kept = KeptGraphs(
             parse_memory(options.memory, self._encoders[0].device, state.weights),
             resident=[*state.weights, *buffers_of(state.modules)],
             device=self._encoders[0].device,
             keeps_any=self._keeps_graphs,
-            writes_weights=self.weights.written,
+            writes_weights=partial(_moves_state, self.weights, state),
             needs_replay=partial(_has_strangers, self.ranks, self.survey),
         )
+        findings = self.survey, self.weights, self.check.precision, self.ranks
+        self.towers, self.caches, self.audits = list[Tower](), list[Cache](), list[Audit]()
+        for encoder, reader, stream in zip(
+            self._encoders, self._readers, self._streams, strict=True
+        ):
+            inspect = partial(_inspect, encoder, *findings, options.pools_statistics)
+            modules, fills = encoder.inventory.modules, self.ranks.in_lockstep
+            cache = Cache(stream.name, modules, length_hint(reader), self.check, fills)
+            self.caches.append(cache)
+            known = self.check.precision, self.weights, self.kept, options, self._records
+            audit = Audit(cache, state, self.ranks, *known, is_rehearsal=self.is_rehearsal)
+            self.audits.append(audit)
+            hooks = inspect, audit
+            self.towers.append(Tower(encoder, reader, state, self.ranks, *hooks, options.progress))
+
+    def _build_schedules(self) -> None:
+        options = self._options
         pooling = [
             tower
             for tower in self.towers
@@ -162,7 +163,7 @@ class Assembly:
 
     def _may_borrow(self, encoder: Encoder) -> bool:
         """Whether exact BatchNorm takes free memory unasked. In lockstep it could not recover."""
-        is_ruled_out = self.starts > 1 or self.ranks.in_lockstep
+        is_ruled_out = self._has_run_out or self.ranks.in_lockstep
         return self._options.memory is None and has_own_memory(encoder.device) and not is_ruled_out
 
     def _budget(self, encoder: Encoder) -> int:
@@ -170,27 +171,52 @@ class Assembly:
             return self.kept.limit
         return int(_shares.get(encoder.model, 1) * spare_bytes(encoder.device, self.state.weights))
 
-    def retrying_without_borrowing(self, work: Callable[[], T]) -> T:
-        """Borrowed memory must never be why a step fails. `work` undoes itself after an error."""
+    @property
+    def schedule_of(self) -> dict[Tower, Schedule]:
+        return dict(zip(self.towers, self.schedules, strict=True))
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Start over if a failure has shown how to do better. `work` undoes itself after one."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not (self._may_retry and self._learn_from(error)):
+                    raise
+            self.starts += 1
+            for _, proxy in self.proxies:
+                proxy.grad = None
+            with self.ranks.sharing_errors():
+                self._build()
+            gc.collect()  # A traceback's frames hold activations, and may be part of a cycle.
+            self.stash.leave_device()
+
+    def _learn_from(self, error: BaseException) -> bool:
+        if any(batch.is_released for reader in self._readers for batch in reader.batches):
+            return False
+        if is_too_large(error):  # Borrowed memory must never be why a step fails.
+            for model in {encoder.model for encoder in self._borrowers}:
+                _shares[model] = _shares.get(model, 1) / 2
+            self._has_run_out = True
+            return bool(self._borrowers)
+        return isinstance(error, StartOver) and self.starts <= len(self.towers) + 1
+
+    @contextmanager
+    def suspecting_spared_generators(self) -> Iterator[None]:
+        """A replay may differ because the model draws so rarely that the audit has not seen it."""
         try:
-            return work()
-        except (RuntimeError, MemoryError) as error:
-            if not (self._borrowers and is_too_large(error)):
+            yield
+        except ReplayError as error:
+            random = self.state.random
+            if not (moved := random.spared & random.moved_since(self.towers[0].start.random)):
                 raise
-        for model in {encoder.model for encoder in self._borrowers}:
-            _shares[model] = _shares.get(model, 1) / 2
-        self.starts += 1
-        for _, proxy in self.proxies:
-            proxy.grad = None
-        with self.ranks.sharing_errors():
-            self._build()
-        gc.collect()  # A traceback's frames hold activations, and may be part of a cycle.
-        self.stash.leave_device()
-        return work()
+            for audit in self.audits:
+                audit.record.generators |= moved
+            raise StartOver(str(error)) from None
 
     def end_retries(self) -> None:
         """What comes next cannot be undone and repeated, as a hook that steps an optimizer."""
-        self._borrowers = []
+        self._may_retry = False
 
     def _skips_overflow(self) -> bool:
         """Whether a gradient scaler will detect an overflow itself, and skip the update."""
@@ -229,6 +255,10 @@ class Assembly:
         self.kept.clear()
 
 
+def _moves_state(weights: WeightWatch, state: State) -> bool:
+    return state.moves or bool(weights.written())
+
+
 def _has_strangers(ranks: Ranks, survey: Survey) -> bool:
     """Whether the latest graph has a leaf that only a replay can tell from a hidden weight."""
     leaves, survey.latest = survey.latest, []
@@ -250,10 +280,9 @@ def _inspect(
     graph = survey.add(outputs, began)
     refuse_bypassed_wrapper(graph.leaves, ranks)
     precision.note_graph(graph.nodes)
-    note_convolutions(encoder.model, graph.nodes)
     if index == 0:  # A change to a weight that the graph reaches would show in the replay.
         unreached = (x for x in encoder.inventory.weights if x not in survey.reached)
-        weights.watch_frozen((x for x in unreached if not ranks.owns(x)), encoder.model)
+        weights.watch_values((x for x in unreached if not ranks.owns(x)), in_full=False)
     elif pools_statistics:
         refuse_unseen_batch_norm(graph, began)
     return graph

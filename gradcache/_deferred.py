@@ -18,6 +18,7 @@ from gradcache import _engine
 from gradcache._arguments import Arguments
 from gradcache._assembly import Assembly
 from gradcache._autosize import with_sizes_that_fit
+from gradcache._checks import refuse_backward_through
 from gradcache._errors import InexactError, OutOfMemoryError, UsageError
 from gradcache._guard import guarded
 from gradcache._model.graphs import Graph
@@ -59,6 +60,8 @@ def _defer(parts: Assembly) -> Tensor:
     loss = _Deferred.apply(torch.empty(0, requires_grad=True), pending, *pending.inputs)
     for wrapper in parts.ranks.wrappers:
         loss = wrapper.defer(loss)
+    for audit in parts.audits:  # Made after the loss's node, these run before it.
+        refuse_backward_through(audit.activations())
     return loss
 
 
@@ -92,14 +95,14 @@ class _Pending:
     def __init__(self, parts: Assembly) -> None:
         self._parts, state, ranks = parts, parts.state, parts.ranks
         weakref.finalize(self, parts.stash.close)
-        parts.retrying_without_borrowing(self._encode)
+        parts.retrying(self._encode)
         self._settings = Settings(state)
         self._context = copy_context()  # Autograd's thread has none, and torch.compile reads it.
-        used = parts.survey.reached - set(parts.weights.written())
+        used = parts.survey.reached - {*parts.weights.written(), *state.moving_weights}
         self._weights = WeightWatch(list(used))
         watched = [x for x in state.weights if x in used or is_distributed(x)]
         self._weights.watch_values(ranks.stored(x) for x in watched if x.requires_grad)
-        self._weights.watch_samples(map(ranks.stored, watched))
+        self._weights.watch_values(map(ranks.stored, watched), in_full=False)
         proxies = {proxy for _, proxy in parts.proxies}
         found = (x for x in parts.survey.trainables if x not in proxies and x.numel())
         self._leaves = [leaf for leaf in found if not ranks.shards(leaf)]
@@ -109,7 +112,7 @@ class _Pending:
         parts, ranks = self._parts, self._parts.ranks
         with open_transaction(parts.state, ranks) as transaction, ranks.all_or_none("the cache"):
             self._start = transaction.opening
-            self.loss = _engine.compute_loss(parts.schedules, parts.objective, transaction)
+            self.loss = _engine.compute_loss(parts.schedule_of, parts.objective, transaction)
             for wrapper in ranks.wrappers:
                 wrapper.check_deferral(parts.survey)
         self._starts = parts.starts
@@ -118,7 +121,7 @@ class _Pending:
         """After a backward pass that ran out of memory, and so has used up the first pass."""
         parts, before, now = self._parts, self.loss.detach(), transaction.snapshot()
         self._start.restore()
-        self.loss = _engine.compute_loss(parts.schedules, parts.objective, transaction)
+        self.loss = _engine.compute_loss(parts.schedule_of, parts.objective, transaction)
         now.restore()
         tolerance = parts.check.precision.tolerance(before.dtype, before.device)
         if not torch.allclose(self.loss, before, tolerance, tolerance, equal_nan=True):
@@ -133,7 +136,7 @@ class _Pending:
 
     def _backward(self, grad: Tensor) -> list[Tensor | None]:
         with self._settings.restored(), closing(self._parts.stash):
-            return self._parts.retrying_without_borrowing(partial(self._replay, grad))
+            return self._parts.retrying(partial(self._replay, grad))
 
     def _replay(self, grad: Tensor) -> list[Tensor | None]:
         parts, ranks = self._parts, self._parts.ranks
@@ -149,7 +152,8 @@ class _Pending:
                 backward = parts.backward(gradients)
                 for wrapper in ranks.wrappers:
                     wrapper.before_loss()
-                _engine.backpropagate(parts.schedules, backward, self.loss, grad)
+                with parts.suspecting_spared_generators():
+                    _engine.backpropagate(parts.schedules, backward, self.loss, grad)
             parts.end_retries()
             for wrapper in ranks.wrappers:
                 wrapper.after_backward()

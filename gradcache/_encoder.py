@@ -45,10 +45,10 @@ class Encoder:
         with mode:
             return self.forward(self.model, _tree.unflatten(inputs, structure))
 
-    def call_on_copy(self, batch: Any, mode: Mode = None) -> Any:
-        """Call the model on any batch, which stays as it is."""
+    def call_on_copy(self, batch: Any, mode: Mode = None, protect: bool = True) -> Any:
+        """Call the model on any batch. With `protect`, the model cannot write to it."""
         items, structure = _tree.flatten(batch)
-        return self.call(transfer.load(items, self.device, protect=True), structure, mode)
+        return self.call(transfer.load(items, self.device, protect), structure, mode)
 
     def initialize_lazy_modules(self, reader: Reader) -> None:
         """Do this before a step, because it draws random numbers that no replay would."""

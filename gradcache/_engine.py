@@ -14,7 +14,7 @@ Invariant 2. Afterwards, buffers and random generators stand where one pass left
 Invariant 3. After an error, they and all gradients stand where the step found them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -43,11 +43,14 @@ class Schedule(Protocol):
 
 
 def compute_loss(
-    schedules: Sequence[Schedule], loss_of_caches: Callable[[], Tensor], transaction: Transaction
+    schedules: Mapping[Tower, Schedule],
+    loss_of_caches: Callable[[], Tensor],
+    transaction: Transaction,
 ) -> Tensor:
     """The whole batch's loss, with a graph that ends at the caches."""
-    for schedule in schedules:
+    for tower, schedule in schedules.items():
         schedule.encode(transaction.snapshot())  # Phase 1.
+        tower.end_first_pass()
     return loss_of_caches()
 
 

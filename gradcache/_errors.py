@@ -27,6 +27,10 @@ class InexactError(GradCacheError, RuntimeError):
     """The step would not have given the full batch's result."""
 
 
+class StartOver(InexactError):
+    """The step has learnt something about the model too late. It is undone, and tried once more."""
+
+
 class OutOfMemoryError(GradCacheError, torch.OutOfMemoryError):
     """No size of micro-batch fits."""
 

@@ -1,25 +1,20 @@
 """Calls the user's loss on the joined outputs, once it is known that its gradient can be right."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from gradcache import _checks
 from gradcache._audit import Audit
-from gradcache._cache.cache import Cache, columns_of
-from gradcache._cache.layout import Layout
-from gradcache._cache.withheld import explaining_stand_ins
+from gradcache._cache.cache import Cache
 from gradcache._calling import call_loss_with_aux
-from gradcache._checks.batch_norm import refuse_local_batch_norm, refuse_unpooled_batch_norm
-from gradcache._checks.moving_weights import refuse_moving_weights, warn_of_moving_weights
-from gradcache._checks.outputs import OutputCheck
-from gradcache._checks.side_channels import refuse_side_channels
-from gradcache._errors import UsageError, blaming_the_loss
-from gradcache._joining import rehearsal_layouts
-from gradcache._model.graphs import Survey
+from gradcache._errors import InexactError, UsageError, blaming_the_loss
+from gradcache._model.graphs import Graph, Survey
+from gradcache._model.inventory import Inventory
 from gradcache._ranks.ranks import Ranks
-from gradcache._state.weights import WeightWatch
 from gradcache._torch.autograd import clock
 from gradcache._tower import Tower
 
@@ -29,54 +24,69 @@ class Objective:
     """The loss as a function of the caches."""
 
     loss_fn: Callable[..., Any]
+    inventory: Inventory  # The loss's.
     towers: list[Tower]
     caches: list[Cache]
     audits: list[Audit]
     ranks: Ranks
     survey: Survey
-    weights: WeightWatch
     takes_tuple: bool  # Whether the loss gets one argument for each tower.
     must_be_finite: bool
     pools_statistics: bool
-    is_rehearsal: bool
     has_aux: bool
     aux: Any = None  # What `loss_fn` returned beside the loss.
 
     def __call__(self) -> Tensor:
-        layouts = [
-            self._layouts(tower, cache, audit)
-            for tower, cache, audit in zip(self.towers, self.caches, self.audits, strict=True)
-        ]
         began, ranks = clock(), self.ranks
-        outputs = tuple(map(Cache.join, self.caches, layouts))
-        moved = self.weights.find_moved()
-        if self.is_rehearsal:
-            refuse_moving_weights(moved, 'split(batch, "auto")')
-        warn_of_moving_weights(moved, self.towers[0].encoder.model)
-        check = OutputCheck(columns_of(self.caches), self.must_be_finite)
+        outputs = tuple(map(Cache.join, self.caches, (audit.layouts for audit in self.audits)))
+        columns = [column for cache in self.caches for column in cache.columns.values()]
+        check = _checks.OutputCheck(columns, self.must_be_finite)
         if ranks.communicator:  # Look before the loss spreads one rank's NaN to all.
             check.conclude()
             ranks.meet("the loss")
         for wrapper in ranks.wrappers:
             wrapper.before_loss()
         given = outputs if self.takes_tuple else outputs[0]
-        with blaming_the_loss(), explaining_stand_ins(cache.refusals for cache in self.caches):
+        with blaming_the_loss(), self._confined_to_the_caches(), ranks.watching_loss():
             loss, self.aux = call_loss_with_aux(self.loss_fn, given, self.has_aux)
         check.conclude(loss)
         if ranks.span.is_late and self.pools_statistics:
-            refuse_unpooled_batch_norm(tower.encoder.inventory for tower in self.towers)
+            _checks.refuse_unpooled_batch_norm(tower.encoder.inventory for tower in self.towers)
         if self.towers[0].is_training:
-            self._check_graph(loss, began)
+            graph = self._check_graph(loss, began)
+            _checks.refuse_side_channels(graph.borrowed, self.towers, columns, began)
         ranks.meet("the loss's gradient")
         return loss
 
-    def _layouts(self, tower: Tower, cache: Cache, audit: Audit) -> dict[int, Layout]:
-        if self.is_rehearsal:
-            tower.wait_for_other_ranks()
-            return rehearsal_layouts(cache)
-        return audit.layouts(tower, cache)
+    @contextmanager
+    def _confined_to_the_caches(self) -> Iterator[None]:
+        """Refuse a loss that needs more of the models than their joined outputs."""
+        if any(audit.shares_a_variable_with(self.loss_fn) for audit in self.audits):
+            raise InexactError(_checks.SIDE_CHANNEL)
+        # The guard slows every operation, so it watches only when an audit ran or code calls for it.
+        is_guarded = "grad" in self.inventory.names or any(audit.has_run for audit in self.audits)
+        activations = [entry for audit in self.audits for entry in audit.activations()]
+        try:
+            guard = _checks.GradientGuard(self._sources) if is_guarded else nullcontext()
+            with _checks.hiding(activations), guard:
+                yield
+        except Exception as error:
+            is_about_types = isinstance(error, UsageError) and isinstance(
+                error.__cause__, TypeError
+            )
+            reasons = [str(refusal) for cache in self.caches for refusal in cache.refusals.values()]
+            if reasons and (is_about_types or "Withheld" in str(error)):
+                raise UsageError(
+                    f"{error}\nPart of the output was withheld: {reasons[0]}"
+                ) from error
+            if activations and "Withheld" in str(error):
+                raise InexactError(_checks.SIDE_CHANNEL) from error
+            raise
 
-    def _check_graph(self, loss: Tensor, began: int) -> None:
+    def _sources(self) -> set[Tensor]:
+        return self.survey.reached | {x for tower in self.towers for x in tower.reader.proxies}
+
+    def _check_graph(self, loss: Tensor, began: int) -> Graph:
         if not loss.requires_grad:
             raise UsageError(
                 "The loss does not depend on anything trainable. Look for frozen parameters, "
@@ -87,5 +97,5 @@ class Objective:
         for wrapper in self.ranks.wrappers:
             wrapper.check_loss(graph)
         if self.ranks.communicator and self.pools_statistics:
-            refuse_local_batch_norm(graph, began)
-        refuse_side_channels(graph.borrowed, self.towers, columns_of(self.caches), began)
+            _checks.refuse_local_batch_norm(graph, began)
+        return graph

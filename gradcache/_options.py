@@ -17,6 +17,7 @@ Forwards = Forward | Sequence[Forward | None] | None
 Device = torch.device | str | int | None
 Devices = Device | Sequence[Device]
 BatchNorm = Literal["exact", "micro"]
+StateOption = Literal["exact", "micro"]
 Memory = int | float | str | None
 Offload = str | os.PathLike[str]
 
@@ -37,6 +38,7 @@ class Options:
     progress: bool = False
     check: bool = True
     has_aux: bool = False
+    state: StateOption = "exact"
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> "Options":
@@ -48,6 +50,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.batch_norm not in ("exact", "micro"):
             raise UsageError(f'`batch_norm` must be "exact" or "micro", not {self.batch_norm!r}.')
+        if self.state not in ("exact", "micro"):
+            raise UsageError(f'`state` must be "exact" or "micro", not {self.state!r}.')
         if self.scaler is not None and not hasattr(self.scaler, "scale"):
             raise UsageError(f"`scaler` must be a torch.amp.GradScaler, not {self.scaler!r:.60}.")
         if isinstance(self.scaler, type):

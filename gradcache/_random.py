@@ -1,26 +1,21 @@
 """The state of every random generator that a step can draw from."""
 
-import ctypes
 import pickle
 import random
 import sys
-from collections.abc import Callable, Hashable, Iterable
-from functools import cached_property, partial
+import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 
-from gradcache._threads import (
-    Tripwire,
-    sign_of_numpy,
-    sign_of_python,
-    sign_of_torch,
-    work_of_other_threads,
-)
-from gradcache._torch.modules import is_compiled
+from gradcache._torch.tensors import outside_modes
 
 _CHUNK = 256  # Bytes. A generator's state changes a little at a time, so states share the rest.
+_LONGEST_PAUSE = 0.03  # Seconds.
 
 _Entry = tuple[bytes, ...]
 RandomState = list[_Entry | None]  # One entry for each generator. None means "leave it alone".
@@ -31,23 +26,15 @@ class _Source(NamedTuple):
 
     get: Callable[[], bytes]
     set: Callable[[bytes], object]
-    is_torch: bool
-
-
-class _Sighting(NamedTuple):
-    """How a generator stood when it was last looked at or set."""
-
-    raw: bytes
-    entry: _Entry
-    others: Hashable  # The work of the other threads up to then.
+    generator: Any  # None for a device's own.
 
 
 class Randomness:
     """torch's generators on the CPU and on each device, Python's, NumPy's, and the given ones.
 
-    Other threads may draw from the global ones, and would get numbers twice if those were rewound.
-    So one that has only moved while other threads ran is not set until this thread is about to
-    draw from it. `settle` drops what is still waiting for that.
+    Another thread, such as a prefetcher, would get numbers twice if a global generator that it
+    draws from were rewound. So with `spares_others`, and if there are other threads, the global
+    generators are `spared`: they are not set until the model is known to draw from them.
     """
 
     def __init__(
@@ -55,25 +42,20 @@ class Randomness:
         generators: Iterable[Any],
         devices: Iterable[torch.device],
         modules: Iterable[torch.nn.Module] = (),
+        spares_others: bool = False,
     ) -> None:
-        self._modules = list(modules)
-        self.reseeds_cudnn = any(map(_draws_in_cudnn, self._modules))
-        self._sources: list[_Source] = []
+        self.reseeds_cudnn = any(map(_draws_in_cudnn, modules))
         self._devices: set[torch.device] = set()
-        self._seen: list[_Sighting] = []
+        self._seen: list[tuple[bytes, _Entry]] = []  # Each one's state when it was last looked at.
         self._moved: set[int] = set()  # The generators that anything was seen to draw from.
-        python = random._inst  # type: ignore[attr-defined]
-        defaults = {torch.default_generator: sign_of_torch, python: partial(sign_of_python, python)}
+        defaults = [torch.default_generator, random.getstate.__self__]  # type: ignore[attr-defined]
         if numpy := sys.modules.get("numpy"):  # This loads `numpy.random`, as a forward might.
-            defaults[numpy.random.mtrand._rand] = partial(sign_of_numpy, numpy.random.mtrand._rand)
+            defaults.append(numpy.random.get_state.__self__)
         given = {id(each): each for each in generators}
         self._generators = {id(each): each for each in defaults} | given
-        self._sources += map(_source, self._generators.values())
-        # For each generator that the step is not known to draw from, how to see a draw coming.
-        signs = enumerate(defaults.items())
-        self._doubtful: dict[int, Any] = {n: sign for n, (x, sign) in signs if id(x) not in given}
-        self._waiting: dict[int, _Entry] = {}
-        self._tripwire = Tripwire()
+        self._sources = list(map(_source, self._generators.values()))
+        is_shared = spares_others and threading.active_count() > 1
+        self.spared = {n for n, x in enumerate(defaults) if is_shared and id(x) not in given}
         for device in (*devices, *_accelerator_in_use()):
             self.include(device)
 
@@ -86,53 +68,16 @@ class Randomness:
 
     def capture(self) -> RandomState:
         """The state of all generators. One that has not moved shares its entry with the last."""
-        state: RandomState = [self._look_at(index) for index in range(len(self._seen))]
         for source in self._sources[len(self._seen) :]:
-            others = work_of_other_threads()
-            self._seen.append(_Sighting(raw := source.get(), _in_chunks(raw, ()), others))
-            state.append(self._seen[-1].entry)
-        return state
+            self._seen.append((raw := source.get(), _in_chunks(raw, ())))
+        return [self._look_at(index) for index in range(len(self._seen))]
 
     def _look_at(self, index: int) -> _Entry:
-        if index in self._waiting:
-            return self._waiting[index]
-        seen, is_doubtful = self._seen[index], index in self._doubtful
-        others = work_of_other_threads() if is_doubtful else 0
-        if (raw := self._sources[index].get()) != seen.raw:
+        before, entry = self._seen[index]
+        if (raw := self._sources[index].get()) != before:
             self._moved.add(index)
-            if is_doubtful and work_of_other_threads() == seen.others:
-                del self._doubtful[index]
-            self._seen[index] = _Sighting(raw, _in_chunks(raw, seen.entry), others)
-        elif others != seen.others:
-            self._seen[index] = _Sighting(raw, seen.entry, others)
-        return self._seen[index].entry
-
-    def _set(self, index: int, entry: _Entry) -> None:
-        if index in self._doubtful and not self.reseeds_cudnn:
-            if self._look_at(index) == entry:
-                return
-            action = partial(self._set_before_a_draw, index)
-            can_wait = index in self._doubtful and not self._hides_draws
-            if can_wait and self._tripwire.arm(index, self._doubtful[index], action):
-                self._waiting[index] = entry
-                return
-        self._sources[index].set(b"".join(entry))
-
-    def _set_before_a_draw(self, index: int) -> None:
-        self._doubtful.pop(index, None)
-        self._sources[index].set(b"".join(self._waiting.pop(index)))
-
-    @cached_property
-    def _hides_draws(self) -> bool:
-        return any(is_compiled(m) or isinstance(m, torch.jit.ScriptModule) for m in self._modules)
-
-    def claim_all(self) -> None:
-        """From now on, set every generator at once, whoever else may draw from it."""
-        self._doubtful.clear()
-
-    def settle(self) -> None:
-        self._tripwire.disarm()
-        self._waiting.clear()
+            self._seen[index] = raw, _in_chunks(raw, entry)
+        return self._seen[index][1]
 
     def checkpoint(self, quick: bool = False) -> RandomState:
         """The state to `rewind` to for a replay of what comes next.
@@ -155,22 +100,50 @@ class Randomness:
 
     def rewind(self, state: RandomState) -> None:
         """Set only the generators that were seen moving: the quick way between micro-batches."""
-        for index in range(len(state)) if self.reseeds_cudnn else self._moved:
-            if index < len(state) and (entry := state[index]) is not None:
-                self._set(index, entry)
+        for index in range(len(state)) if self.reseeds_cudnn else self._moved - self.spared:
+            if index < len(state) and index not in self.spared and (entry := state[index]):
+                self._sources[index].set(b"".join(entry))
 
     def restore(self, state: RandomState) -> None:
         for index, entry in enumerate(state):
-            if entry is not None:
-                self._set(index, entry)
+            if entry is not None and index not in self.spared:
+                self._sources[index].set(b"".join(entry))
+
+    def claim_all(self) -> None:
+        """From now on, set every generator, whoever else may draw from it."""
+        self.spared = set()
+
+    def moved_since(self, state: RandomState) -> set[int]:
+        pairs = enumerate(zip(self.capture(), state, strict=False))
+        return {index for index, (now, then) in pairs if now != then}
+
+    def drawn_by(self, call: Callable[[], object]) -> set[int]:
+        """The spared generators that move during each of three calls, and rest between them."""
+        start, suspects = self.capture(), set(self.spared)
+        for _ in range(3):
+            before, began = self.capture(), time.perf_counter()
+            call()
+            if not (suspects := suspects & self.moved_since(before)):
+                break
+            before = self.capture()
+            time.sleep(min(time.perf_counter() - began, _LONGEST_PAUSE))
+            suspects -= self.moved_since(before)
+        self.spared -= suspects
+        self.restore(start)
+        return suspects
 
     def tracks(self, generator: torch.Generator) -> bool:
         return id(generator) in self._generators
 
+    def outside_torch(self, indices: Iterable[int] | None = None) -> list[Any]:
+        """Python's and NumPy's generators among these, or among all, unless they are spared."""
+        chosen = set(range(len(self._sources)) if indices is None else indices) - self.spared
+        found = (self._sources[index].generator for index in sorted(chosen))
+        return [each for each in found if each is not None]
+
     def python_has_moved(self, since: RandomState) -> bool:
         """Whether a generator other than torch's has moved."""
-        states = zip(self._sources, self.capture(), since, strict=False)
-        return any(now != then for source, now, then in states if not source.is_torch)
+        return bool(self.outside_torch(self.moved_since(since)))
 
 
 def _in_chunks(raw: bytes, previous: _Entry) -> _Entry:
@@ -205,27 +178,31 @@ def _accelerator_in_use() -> list[torch.device]:
     return [torch.device(accelerator.type, torch.accelerator.current_device_index())]
 
 
+def accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """The getter and the setter of the state of one of Python's or NumPy's generators."""
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    if hasattr(generator, "get_state"):  # NumPy's `RandomState`.
+        return partial(generator.get_state, legacy=False), generator.set_state
+    bits = getattr(generator, "bit_generator", generator)
+    return lambda: bits.state, partial(setattr, bits, "state")
+
+
 def _source(generator: Any) -> _Source:
     if isinstance(generator, torch.Generator):
         return _torch_source(generator.get_state, generator.set_state)
-    if isinstance(generator, random.Random):
-        return _pickled_source(generator.getstate, generator.setstate)
-    if hasattr(generator, "get_state"):  # NumPy's `RandomState`.
-        return _pickled_source(partial(generator.get_state, legacy=False), generator.set_state)
-    bits = getattr(generator, "bit_generator", generator)
-    return _pickled_source(lambda: bits.state, partial(setattr, bits, "state"))
-
-
-def _pickled_source(get: Callable[[], Any], set_: Callable[[Any], object]) -> _Source:
-    return _Source(lambda: pickle.dumps(get()), lambda raw: set_(pickle.loads(raw)), False)
+    get, set_ = accessors(generator)
+    return _Source(lambda: pickle.dumps(get()), lambda raw: set_(pickle.loads(raw)), generator)
 
 
 def _torch_source(get: Callable[[], torch.Tensor], set_: Callable[[Any], object]) -> _Source:
     def get_bytes() -> bytes:
-        state = get()
-        return ctypes.string_at(state.data_ptr(), state.numel())
+        with outside_modes():
+            raw = bytearray((state := get()).numel())
+            torch.frombuffer(raw, dtype=torch.uint8).copy_(state)
+        return bytes(raw)
 
     def set_bytes(raw: bytes) -> None:
         set_(torch.frombuffer(bytearray(raw), dtype=torch.uint8))
 
-    return _Source(get_bytes, set_bytes, True)
+    return _Source(get_bytes, set_bytes, None)

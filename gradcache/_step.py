@@ -10,7 +10,16 @@ from gradcache._assembly import Assembly
 from gradcache._autosize import with_sizes_that_fit
 from gradcache._calling import finished
 from gradcache._guard import guarded
-from gradcache._options import BatchNorm, Devices, Forwards, Memory, Models, Offload, Options
+from gradcache._options import (
+    BatchNorm,
+    Devices,
+    Forwards,
+    Memory,
+    Models,
+    Offload,
+    Options,
+    StateOption,
+)
 from gradcache._stepping import take_step
 
 
@@ -23,6 +32,7 @@ def step(
     device: Devices = None,
     scaler: torch.amp.GradScaler | None = None,
     batch_norm: BatchNorm = "exact",
+    state: StateOption = "exact",
     memory: Memory = None,
     offload: Offload = "auto",
     progress: bool = False,
@@ -31,7 +41,7 @@ def step(
 ) -> Any:
     """Add the whole batch's gradient to `.grad`, in the memory of one micro-batch.
 
-    Gradients and buffers end as `loss_fn(model(<all micro-batches>)).backward()` would leave them,
+    Gradients and state end as `loss_fn(model(<all micro-batches>)).backward()` would leave them,
     or an error is raised and nothing has changed. With gradients disabled, runs one pass.
 
     Args:
@@ -43,6 +53,8 @@ def step(
         device: Where micro-batches are moved, one at a time. By default the model's.
         scaler: Scales the gradients for float16. Autocast is whatever surrounds the call.
         batch_norm: Use the statistics of the whole batch ("exact") or of each "micro"-batch.
+        state: Buffers and weights that the forward writes to end as after one call on the whole
+            batch ("exact"), or advance once for each "micro"-batch.
         memory: Activation bytes that the step may hold (`2**30`, "6GiB", "auto"), spent on
             skipping replays, or on BatchNorm's stash. None holds one micro-batch, but lets
             exact BatchNorm use a GPU's free memory.
@@ -63,7 +75,7 @@ def step(
     torch.Size([4, 8])
     """
     options = Options(
-        forward, device, scaler, batch_norm, memory, offload, progress, check, has_aux
+        forward, device, scaler, batch_norm, memory, offload, progress, check, has_aux, state
     )
     return guarded(with_sizes_that_fit, _step, Arguments(model, batches, loss_fn, options))
 

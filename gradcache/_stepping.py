@@ -14,7 +14,7 @@ from gradcache._transaction import open_transaction
 def take_step(parts: Assembly, frees_shared_graph: bool = True) -> Tensor:
     """Add the gradient to `.grad`, unless this is a rehearsal, and return the detached loss."""
     with closing(parts.stash):
-        return parts.retrying_without_borrowing(partial(_attempt, parts, frees_shared_graph))
+        return parts.retrying(partial(_attempt, parts, frees_shared_graph))
 
 
 def _attempt(parts: Assembly, frees_shared_graph: bool) -> Tensor:
@@ -26,13 +26,14 @@ def _attempt(parts: Assembly, frees_shared_graph: bool) -> Tensor:
     with opened as transaction, closing(parts):
         gradients = transaction.gradients
         with ranks.all_or_none("the step"):
-            loss = _engine.compute_loss(parts.schedules, parts.objective, transaction)
+            loss = _engine.compute_loss(parts.schedule_of, parts.objective, transaction)
             value = loss.detach().clone()
             if parts.is_training:
                 for scaler in filter(None, (parts.scaler, *wrappers)):
                     loss = scaler.scale(loss)
                 backward = parts.backward(gradients, frees_shared_graph and takes_effect)
-                _engine.backpropagate(parts.schedules, backward, loss)
+                with parts.suspecting_spared_generators():
+                    _engine.backpropagate(parts.schedules, backward, loss)
                 if takes_effect:
                     backward.through_inputs()
         parts.end_retries()

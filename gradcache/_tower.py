@@ -1,6 +1,6 @@
 """Calls one model on its micro-batches so that each call can be repeated: invariant 1."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import length_hint
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradcache._cache.items import flatten_output
+from gradcache._cache.outputs import flatten_output
 from gradcache._encoder import Encoder, Mode
 from gradcache._inputs import transfer
 from gradcache._inputs.reader import MicroBatch, Reader
@@ -16,12 +16,12 @@ from gradcache._memory.kept_graphs import KeptGraphs
 from gradcache._model.graphs import Graph
 from gradcache._random import RandomState
 from gradcache._ranks.ranks import Ranks
-from gradcache._state.buffers import TensorCopies
+from gradcache._state.buffers import Slot, TensorCopies
 from gradcache._state.gradients import forbidding_writes
-from gradcache._state.snapshot import Preserved, Snapshot, State, in_modes
+from gradcache._state.moving import MovingState, Rule
+from gradcache._state.snapshot import Snapshot, State, in_modes
 from gradcache._torch import cudagraphs
 from gradcache._torch.autograd import clock
-from gradcache._torch.modules import power_iteration_vectors
 from gradcache._torch.tensors import version
 from gradcache._tree import Flat
 
@@ -39,11 +39,14 @@ class FirstCall(NamedTuple):
 class Auditor(Protocol):
     """Makes extra calls, at moments when no graph is in the way."""
 
-    def trim_left(self, tower: "Tower") -> None:
-        """Called before left-padded text is first used. It may give the reader another stream."""
+    def before_first_pass(self, tower: "Tower") -> None:
+        """It may give the reader another stream."""
 
     def on_arrival(self, tower: "Tower", arrived: Sequence[MicroBatch]) -> None:
         """Told of micro-batches before their first calls."""
+
+    def after_first_pass(self, tower: "Tower", ends_were_equal: bool) -> None:
+        """Decides how the outputs are joined."""
 
 
 class Tower:
@@ -72,8 +75,10 @@ class Tower:
         self.first_calls: dict[MicroBatch, FirstCall] = {}
         self._state, self._ranks, self._inspect, self._progress = state, ranks, inspect, progress
         self._audit, self._has_read, self._seen = audit, False, 0
-        # Buffers that are put back before every call. The first entry is for spectral norm.
-        self._pinned = [TensorCopies([])]
+        self._pinned: list[TensorCopies] = []  # Buffers that are put back before every call.
+        self.rules: Mapping[Slot, Rule] = {}  # For the state that the forward moves.
+        self.constant_norms: Container[Any] = ()  # The BatchNorm calls that see no sample.
+        self.sample_dim = 0  # Of its inputs.
         self._read_only: set[MicroBatch] = set()  # A call has left their inputs unchanged.
         self._graph_sizes: set[int] = set()
         self._reached: set[Tensor] = set()  # The leaves of the graphs that were inspected.
@@ -82,8 +87,8 @@ class Tower:
 
     def begin(self, start: Snapshot) -> None:
         """Forget any calls so far. `start` must show the present state."""
-        self._start = start
-        self._pinned[0] = TensorCopies(power_iteration_vectors(self.modules))
+        self.start, self._last_called = start, None
+        self.moving = MovingState(self.modules, start.buffers)
         for record in (self.first_calls, self._read_only, self._graph_sizes):
             record.clear()
 
@@ -96,11 +101,11 @@ class Tower:
         finally:
             self._pinned.pop()
 
-    def read_all(self, kept: KeptGraphs) -> list[MicroBatch]:
+    def read_all(self, start: Snapshot) -> list[MicroBatch]:
         """Read the whole stream, for a schedule that does not go through it in one pass."""
-        self._before_reading(kept)
+        self.begin(start)
+        self._before_reading()
         batches = list(self._read(put_away=True))
-        kept.make_room()
         self._audit.on_arrival(self, batches)
         return batches
 
@@ -114,10 +119,9 @@ class Tower:
                 self._seen += 1
             yield batch
 
-    def _before_reading(self, kept: KeptGraphs) -> None:
-        if not self._has_read and self.reader.has_left_padding:
-            kept.make_room()
-            self._audit.trim_left(self)
+    def _before_reading(self) -> None:
+        if not self._has_read:
+            self._audit.before_first_pass(self)
         self._has_read = True
 
     def first_pass(self, kept: KeptGraphs) -> Iterator[Loaded]:
@@ -126,15 +130,19 @@ class Tower:
         def arrivals() -> Iterator[MicroBatch]:
             for batch in self._read(put_away=self.is_training):
                 kept.make_room(batch.kind, batch.elements)
-                self._audit.on_arrival(self, (batch,))
+                if not is_listed:
+                    self._audit.on_arrival(self, (batch,))
                 yield batch
 
-        self._before_reading(kept)
-        self._is_in_order = self.reader.is_in_memory  # A loader may draw between two calls.
+        # A loader is not read ahead, because it may draw between two calls.
+        self._is_in_order = is_listed = self.reader.is_in_memory
+        self._before_reading()
+        if is_listed:
+            self._audit.on_arrival(self, list(self.reader.read()))
         for batch, inputs in self.track(self.load(arrivals()), "encode", self.reader):
             kept.make_room(batch.kind, batch.elements)  # Again, as a device loads one ahead.
             yield batch, inputs
-            if not self.is_training and batch.index > 1 and not batch.origins:
+            if not self.is_training and batch.index > 1 and not (batch.origins or is_listed):
                 batch.release()  # Nothing will be replayed.
         self.wait_for_other_ranks()
 
@@ -143,7 +151,7 @@ class Tower:
 
         Buffers are put back once, and then evolve as they did the first time (invariant 1).
         """
-        self._start.buffers.restore()
+        self.start.buffers.restore()
         has_gaps = bool(batches) and self.random.has_gaps(self.first_calls[batches[-1]].random)
         self._carried = [] if has_gaps else None
         for batch, inputs in self.track(self.load(batches), label, batches):
@@ -165,6 +173,11 @@ class Tower:
             for tensor in (item for item in inputs if isinstance(item, Tensor)):
                 self.random.include(tensor.device)
         self._ranks.before_forward()
+        if batch.index == 0:  # A schedule may make several first passes. The last one counts.
+            self.moving.forget()
+        elif self.rules:
+            self._collect_state()
+        self._last_called = batch
         # Replays in order carry the generators on from the first ones, and need no checkpoint.
         follows_on = self._is_in_order and batch.index > 2 and not self.random.reseeds_cudnn
         random, began = [] if follows_on else self.random.checkpoint(), clock()
@@ -178,6 +191,19 @@ class Tower:
             self._reached.update(self._inspect(outputs.items, batch.index, began).leaves)
         return outputs
 
+    def _collect_state(self) -> None:
+        """This comes after the audit, which may run between the first two calls."""
+        self.moving.follow(self.rules)
+        if self.moving and self._last_called:
+            self.moving.collect(self._last_called.count(self.sample_dim))
+
+    def end_first_pass(self) -> None:
+        """Leave the state as one call on the whole batch would, and audit what is still open."""
+        if len(self.batches) > 1:
+            self._collect_state()
+        self._audit.after_first_pass(self, ends_were_equal=self.moving.finish())
+        self.wait_for_other_ranks()
+
     def repeat_call(self, batch: MicroBatch, inputs: list[Any], mode: Mode = None) -> Flat:
         """For a micro-batch from `repeat_pass`."""
         self._ranks.before_forward()
@@ -189,6 +215,7 @@ class Tower:
     def _call(self, batch: MicroBatch, inputs: list[Any], mode: Mode) -> Flat:
         for copies in self._pinned:
             copies.restore()
+        self.moving.rewind()
         cudagraphs.begin_call()
         output = self.encoder.call(inputs, batch.structure, mode)
         is_unknown = self.is_training and batch not in self._read_only
@@ -202,7 +229,7 @@ class Tower:
         return flatten_output(output)
 
     @contextmanager
-    def leaving_no_trace(self, in_eval_mode: Iterable[nn.Module] = ()) -> Iterator[Preserved]:
+    def leaving_no_trace(self, in_eval_mode: Iterable[nn.Module] = ()) -> Iterator[Snapshot]:
         """The place for extra calls. Afterwards, all that they have changed is put back."""
         self._ranks.come_to_rest()  # FSDP1 keeps its own state in the modules' attributes.
         with in_modes(dict.fromkeys(in_eval_mode, False)), self._state.preserved() as before:
@@ -211,10 +238,10 @@ class Tower:
             finally:
                 self._ranks.come_to_rest()
 
-    def extra_call(self, batch: Any, mode: Mode = None) -> Flat:
+    def extra_call(self, batch: Any, mode: Mode = None, protect: bool = True) -> Flat:
         """The output for any batch. Call this inside `leaving_no_trace`."""
         self._ranks.before_forward()
-        return flatten_output(self.encoder.call_on_copy(batch, mode))
+        return flatten_output(self.encoder.call_on_copy(batch, mode, protect))
 
     def filler_calls(self) -> Iterator[Flat]:
         """Where every call communicates: repeat a micro-batch while any other rank has work."""

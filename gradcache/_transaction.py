@@ -18,7 +18,7 @@ class Transaction:
 
     def __init__(self, state: State, ranks: Ranks) -> None:
         self.gradients = Gradients({x for wrapper in ranks.wrappers for x in wrapper.hooked})
-        self._state, self.opening = state, Snapshot(state)
+        self._state, self.opening = state, Snapshot(state, with_containers=True)
         self._spare = [self.opening]
 
     def snapshot(self) -> Snapshot:
@@ -29,7 +29,7 @@ class Transaction:
         self.gradients.restore()
         self._state.random.claim_all()  # No later draw of ours would show who has moved them.
         self.opening.restore()
-        self._state.random.settle()
+        self.opening.restore_containers()
 
 
 @contextmanager
@@ -53,7 +53,6 @@ def open_transaction(
             opened[0].roll_back()
             if opened[0].roll_back in rollbacks:  # It has undone the transactions inside it too.
                 del rollbacks[rollbacks.index(opened[0].roll_back) :]
-        state.random.settle()
 
     with ranks.suspending_wrappers(), cudagraphs.marking_steps(), finally_do(close):
         with ranks.sharing_errors():  # These copies can run out of memory.

@@ -2,8 +2,8 @@
 
 from gradcache._errors import InexactError
 
-_END = "The result would not be the full batch's, so nothing was changed."
-_ON_PURPOSE = "If each micro-batch is meant to be treated on its own, pass check=False."
+END = "The result would not be the full batch's, so nothing was changed."
+ON_PURPOSE = "If each micro-batch is meant to be treated on its own, pass check=False."
 MIXING = (
     "{name} for one sample depends on the other samples in its micro-batch, so the model mixes the "
     "samples. Look for a mean, a maximum or attention over dimension 0, hand-written "
@@ -15,7 +15,9 @@ REDUCTION = (
     "it is computed from, with one row for each sample, and compute it in `loss_fn`: "
     "`step(model, batches, loss_fn, forward=lambda model, b: model.encode(b))`. For a mean over "
     "samples or tokens, you can also return their sum and their count, which are added up. A loss "
-    "that compares or balances samples must move to `loss_fn` as a whole."
+    "that compares or balances samples must move to `loss_fn` as a whole. If dimension 0 holds "
+    "the parts of one sample, such as the tiles of a slide, pass `split(samples, 1, collate=list)` "
+    "and stack the samples' results in `forward=`."
 )
 VALUES = (
     "{name} for the same samples changes with the number of rows in the call, or with their place "
@@ -26,8 +28,8 @@ VALUES = (
     "`torch.repeat_interleave(counts)`."
 )
 SHAPES = (
-    "{name} cannot be joined: it has {found[0]} for {sizes[0]} samples, but {found[1]} and "
-    "{found[2]} for {sizes[1]} of them at a time. Return tensors with the samples on one "
+    "{name} cannot be joined: it has {found[0]} for {total} samples, but {found[1]} and "
+    "{found[2]} for the same samples in two calls. Return tensors with the samples on one "
     "dimension, and token-level outputs together with their mask. Compute whatever depends on the "
     "number of rows in `loss_fn`."
 )
@@ -50,15 +52,25 @@ BATCH_NORM = (
     "loop that calls it on each sample or on groups of samples, or for padding that it counts. "
     'Call it once on all rows, or pass batch_norm="micro".'
 )
-STATE = (
+PYTHON_STATE = (
     "A replay did not repeat its first pass: its gradient differs by {distance:.2g} of its size. "
     "Each forward changes an attribute of a module, such as a call counter. Keep that state in a "
     "registered buffer, or change it between steps."
 )
-READS_BUFFER = (
-    "The forward reads a buffer that it also writes ({names}), so each micro-batch sees what the "
-    "earlier ones have left. The gradient is that of the micro-batches run in order, not the full "
-    "batch's. To get the full batch's, update a queue or a running centre in `loss_fn`."
+STATE = (
+    "The forward changes `{name}` in a way that micro-batches cannot reproduce: neither continuing "
+    "from one to the next, nor averaging their results, gives what one call on all samples leaves. "
+    'Update it in `loss_fn`, which sees the whole batch. Or pass state="micro" to let it advance '
+    "once for each micro-batch, as under gradient accumulation."
+)
+SORTED = (
+    "The forward changes `{name}` in the order of the samples, but split(tokens=...) sorts them. "
+    'Update it in `loss_fn`, split by rows, or pass state="micro".'
+)
+LATE_WRITE = (
+    "The forward has changed a weight of shape {shape}, which it did not write to when the model "
+    "was audited. That weight has moved once for each micro-batch, and this cannot be undone. The "
+    "rest of the step was. Restore the weight, and update it between steps or in every forward."
 )
 UNTRIMMED = (
     "Trimming the padding changes this model's result, so split(tokens=...) runs untrimmed, and "
@@ -66,36 +78,39 @@ UNTRIMMED = (
     "model, and return token-level outputs together with their mask. Otherwise split by rows."
 )
 NOT_AUDITED = (
-    "This {model} could not be audited, because {reason}. Its outputs are joined on dimension 0, "
-    "and a model that mixes samples would go unnoticed. Run `gradcache.verify` once, and then pass "
-    "check=False or filter this warning."
+    "This {model} could not be audited, because {reason}. So it is not known whether its "
+    "micro-batches add up to the full batch. If they are indices or cannot be put together, pass "
+    "the samples and their collator: `split(samples, size, collate=fn)`. Otherwise compare one "
+    "step with `gradcache.verify(..., check=False)`, and then pass check=False."
 )
-PARTLY_AUDITED = (
-    "The audit could not compare this model's values, because it makes random draws for each "
-    "sample that cannot be held still, even in eval mode. An output that depends on the number of "
-    "rows would go unnoticed. Draw with `torch.rand` or `torch.randn`, or in the data loader."
+UNCUT = "its micro-batches cannot be cut into samples or put together"
+RANDOM = (
+    "The audit could not compare {name}, because the model makes random draws for each sample that "
+    "cannot be held still. Draw with torch's or NumPy's global generator, or in the data set. If "
+    "no sample affects another, pass check=False."
+)
+
+# Further causes, which are named where the audit has seen their signs.
+ALSO_STATE = (
+    "The forward also changes {names}. If it reads that state afterwards, update it in `loss_fn`, "
+    'or pass state="micro" to let it advance once for each micro-batch.'
+)
+ALSO_DRAWS = (
+    "The forward also draws random numbers. If it picks rows at random, as mixup or drop path by a "
+    "subset of the rows does, draw a mask for each sample instead, or mix the samples before `split`."
+)
+ALSO_PADDING = (
+    "The samples were padded to the longest in each call. If the model reads that padding, mask "
+    "it, or pad all samples to one fixed length, as `split(collate(samples), size)` does."
+)
+ALSO_COLLATOR = (
+    "The collator counts as part of the model: it must not number the rows, share a pool among "
+    "them or take a statistic of the batch. If it does, pass `split(collate(samples), size)`."
 )
 
 
-def _in_full(message: str, values: dict[str, object]) -> str:
-    """The message, with the ways out that apply to it."""
-    sentences = [message.format(**values), _END]
-    if message not in (STATE, BATCH_NORM):  # check=False would not mend these two.
-        sentences.append(_ON_PURPOSE)
-    return " ".join(sentences)
-
-
-class Mismatch(Exception):
-    """The audit's samples gave another result in one call than in two.
-
-    Args:
-        is_proven: Rounding cannot be the cause, so no other samples need be tried.
-    """
-
-    def __init__(self, message: str, is_proven: bool = False, **values: object) -> None:
-        super().__init__(_in_full(message, values) if values else message)
-        self.is_proven = is_proven
-        self.output = str(values.get("name", ""))  # The output at fault, if there is one.
+class CannotAudit(Exception):
+    """The reason completes "The model could not be audited, because ..."."""
 
 
 class RefusedByAudit(InexactError):

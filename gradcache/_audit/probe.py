@@ -1,40 +1,39 @@
 """Makes the audit's calls of the model, which leave no trace."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from gradcache import _tree
-from gradcache._audit.draws import FixedDraws
-from gradcache._audit.stillness import CannotAudit, Stillness
-from gradcache._cache.items import is_plain_data, pruned
-from gradcache._cleanup import finally_do
+from gradcache._audit.draws import USUAL, FixedDraws
+from gradcache._audit.messages import UNCUT, CannotAudit, RefusedByAudit
+from gradcache._audit.samples import private_copy
+from gradcache._audit.stillness import Observations, Stillness
+from gradcache._cache.cache import freed
+from gradcache._cache.outputs import by_name, is_plain_data
+from gradcache._errors import is_too_large
+from gradcache._inputs import rows
+from gradcache._model.batch_statistics import uses_batch_statistics
 from gradcache._model.graphs import Graph
-from gradcache._precision import Precision, without_autocast, without_cast_cache
-from gradcache._random import RandomState
-from gradcache._ranks.communicator import alone
+from gradcache._options import Options
+from gradcache._precision import Limits, Precision, without_autocast, without_cast_cache
+from gradcache._ranks.communicator import alone, is_known_to_all
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import Slot
 from gradcache._state.gradients import Gradients
-from gradcache._state.snapshot import Preserved, State
-from gradcache._torch.autograd import (
-    clock,
-    hooked,
-    result_shape,
-    run_backward,
-    took_batch_statistics,
-)
+from gradcache._state.snapshot import Snapshot, State
+from gradcache._torch.autograd import clock, hooked, run_backward
 from gradcache._torch.compiling import eagerly
-from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of, power_iteration_vectors
+from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of
 from gradcache._torch.tensors import (
     as_plain_tensors,
-    base,
     is_dense,
     is_freed,
     local_part,
@@ -43,187 +42,355 @@ from gradcache._torch.tensors import (
 )
 from gradcache._tower import Tower
 
-_SKETCH = 251  # Numbers that stand for one weight's gradient. A prime, to match no tensor's width.
+_SKETCH = 251  # Numbers that stand for one tensor. A prime, to match no tensor's width.
+_PART = _SKETCH * 2**10  # Elements that are compared at a time.
+_NO_GRAPH = "The audit's call keeps no saved tensor."
+
+Make = Callable[[], Any]  # Makes a batch, to which the model may write.
+Place = tuple[int, Any]  # The number of one of an inventory's tables, and a key in it.
+VARIABLE = -1  # In place of a table's number, for a variable of a closure or a module.
+
+
+class Change(NamedTuple):
+    """What a call has done to one tensor of state."""
+
+    sketch: Tensor  # A linear sketch of the difference.
+    rounding: float  # How much of that the tensor's own precision explains.
+    shape: torch.Size | None  # Its new shape, if it has one.
+    is_whole: bool  # Whether it holds whole numbers.
 
 
 @dataclass
 class Result:
     """One call's outputs without their graph, and what else the call has shown."""
 
-    items: list[Any]
+    outputs: dict[str, Any]
     structure: _tree.Node | None
-    trainable: set[int]  # The positions of the outputs that have a graph.
-    choices: set[int]  # The positions of indices that rounding could flip.
-    mode: Stillness
-    drawn: RandomState | None  # Where the generators ended, if they moved.
-    written: list[Slot]  # The buffers that it changed, other than those that advance only once.
+    trainable: set[str]
+    rows: int
+    shapes: tuple[torch.Size, ...]  # Of its inputs.
+    state: dict[Slot, Change]
+    left: dict[Place, Any]  # Fingerprints of the values that it left in attributes.
+    seen: Observations
+    limits: Limits
+    is_random: bool  # Whether it made draws that were not held still.
     changes_attributes: bool
-    gradient: Tensor | None = None  # A linear sketch of all weights' gradients.
+    gradient: Tensor  # A linear sketch of all weights' gradients, if they were asked for.
 
 
 class Probe:
-    """Calls a tower's model, and perhaps its backward pass, with everything else held still."""
+    """Calls a tower's model, and perhaps its backward pass, with everything else held still.
+
+    Attributes:
+        dtype: The least precision to compute in, or None for the model's own.
+        level: The constant for random draws, or None for real draws.
+        written: The state that any call has written to, even if its values stayed the same.
+        has_drawn: Whether any call has made draws other than dropout's.
+        is_thorough: Whether state that may differ between micro-batches is never taken as equal.
+        cost: The calls so far, in units of a micro-batch's.
+    """
 
     def __init__(
-        self, tower: Tower, state: State, ranks: Ranks, precision: Precision, pools_statistics: bool
+        self,
+        tower: Tower,
+        name: str,
+        state: State,
+        ranks: Ranks,
+        precision: Precision,
+        options: Options,
     ) -> None:
-        self.pools_statistics, self._precision = pools_statistics, precision
-        self._tower, self._state, self._ranks = tower, state, ranks
-        # A sharded model's backward pass would reduce into the real gradients.
-        self.can_differentiate = tower.is_training and not ranks.in_lockstep
-        weights = tower.encoder.inventory.weights
+        self.tower, self.name, self.precision, self.options = tower, name, precision, options
+        self.state, self.in_lockstep = state, ranks.in_lockstep
+        self.dtype: torch.dtype | None = None
+        self.level: float | None = USUAL
+        self.in_eval_mode, self.sample_dim, self.cost = False, 0, 0
+        self.has_drawn = self.is_thorough = False
+        self.written: set[Slot] = set()
+        weights, modules = tower.encoder.inventory.weights, tower.modules
         self._weights = [x for x in weights if not (ranks.in_lockstep and ranks.owns(x))]
-        # The audit fills such weights, so its outputs show what a step's outputs may hide.
-        with as_plain_tensors():
-            readable = (x for x in self._weights if is_dense(x) and not (x.is_meta or is_freed(x)))
-            self.had_zero_weights = any(not x.any() for x in readable)
+        self._owned = {id(x): n for n, x in enumerate((*buffers_of(modules), *weights))}
+        self._tables = {id(table): n for n, table in enumerate(tower.encoder.inventory.tables)}
         self._scales: dict[Hashable, Tensor] = {}
+        self._drawn: set[int] = set()  # Generators that the model or its collator has moved.
         self._held: list[Slot] = []
-        self._in_eval_mode: list[Any] = []
-        self._shares_graph = False
-        self._root, self._ignored = "", frozenset[str]()
+        self._shares_graph = self._needs_graph = False
 
-    def ignore(self, root: str, outputs: Iterable[str]) -> None:
-        """From now on, these outputs are None. `root` is what their names start with."""
-        self._root, self._ignored = root, frozenset(outputs)
+    def call(
+        self,
+        make: Make,
+        grads: Mapping[str, Tensor] | None = None,
+        after: Make | None = None,
+        rewound: Iterable[Slot] = (),
+    ) -> Result:
+        """Call the model, and backpropagate `grads` from the outputs that they name.
 
-    def hold(self, buffers: list[Slot]) -> None:
-        self._held = buffers
+        With `after`, the model is called on that batch first, and only the `rewound` state is put
+        back before the second call.
+        """
+        while True:  # A call may show that it has to be made in another way.
+            known = self._held, self._generators()
+            try:
+                with self._leaving_no_trace() as before:
+                    if after is not None:
+                        self._call(before, after, grads)
+                        self.state.random.restore(before.random)
+                        for slot in rewound:
+                            before.buffers.restore_slot(self.tower.modules, slot)
+                    result = self._call(before, make, grads)
+            except RuntimeError as error:  # The forward may take a derivative.
+                if self._needs_graph or "saved tensor" not in str(error).lower():
+                    raise
+                self._needs_graph = True
+                continue
+            if self.options.state == "micro" and after is None:
+                self._held = sorted({*self._held, *result.state})
+            if not self.level or known == (self._held, self._generators()):
+                return result
 
     @contextmanager
-    def in_eval_mode(self) -> Iterator[None]:
-        self._in_eval_mode = [m for m in self._tower.modules if not isinstance(m, BatchNorm)]
+    def using(self, **attributes: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in attributes}
+        vars(self).update(attributes)
         try:
             yield
         finally:
-            self._in_eval_mode = []
+            vars(self).update(before)
+
+    def warm_up(self) -> Result:
+        """An ordinary call, so that no cache out of our reach is filled by an unusual one."""
+        with self.using(level=None, _needs_graph=True):
+            return self.call(partial(private_copy, self.tower.batches[0]))
+
+    def _generators(self) -> list[Any]:
+        return self.state.random.outside_torch(self._drawn)
 
     @contextmanager
-    def without_draws(self) -> Iterator[None]:
-        """For the user's `collate`, whose draws would make a sample differ from call to call."""
-        with self._state.preserved() as before, FixedDraws(self._state.random):
-            yield
-            if self._state.random.capture() != before.snapshot.random:
-                raise CannotAudit("`collate` draws random numbers")
-
-    def call(
-        self, batch: Any, grads: Mapping[int, Tensor] | None = None, with_graph: bool = True
-    ) -> Result:
-        """Call the model. With `grads`, also backpropagate these from the outputs' positions."""
-        with self._leaving_no_trace() as before:
-            return self._call(before, batch, grads, with_graph, FixedDraws(self._state.random))
-
-    def after_another(self, first: Any, second: Any) -> Result:
-        """The call for `second`, with the buffers as a call for `first` leaves them."""
-        with self._leaving_no_trace() as before:
-            self._call(before, first, None, True, FixedDraws(self._state.random))
-            self._state.random.restore(before.snapshot.random)
-            return self._call(before, second, None, True, FixedDraws(self._state.random))
-
-    def with_replay(self, batch: Any, grads: Mapping[int, Tensor]) -> tuple[Result, Result]:
-        """A call with real draws, and its replay as a step would make it."""
-        with self._leaving_no_trace() as before:
-            first = self._call(before, batch, grads, True, None)
-            before.snapshot.restore()
-            return first, self._call(before, batch, grads, True, None)
-
-    @contextmanager
-    def _leaving_no_trace(self) -> Iterator[Preserved]:
+    def _leaving_no_trace(self) -> Iterator[Snapshot]:
+        """Every call starts from the state that the step found."""
+        modules = self.tower.modules
+        resting = [m for m in modules if self.in_eval_mode and not isinstance(m, BatchNorm)]
+        # Scripted BatchNorm cannot be given fixed statistics in any other way.
+        scripted = (m for m in modules if isinstance(m, torch.jit.ScriptModule))
+        resting += filter(uses_batch_statistics, scripted)
         with ExitStack() as stack:
             stack.enter_context(eagerly())  # New shapes must not make it compile again.
             stack.enter_context(alone())
             stack.enter_context(without_cast_cache())
             stack.enter_context(_diverted([x for x in self._weights if x.requires_grad]))
-            yield stack.enter_context(self._tower.leaving_no_trace(self._in_eval_mode))
+            yield stack.enter_context(self.tower.leaving_no_trace(resting))
 
-    def _call(
-        self,
-        before: Preserved,
-        batch: Any,
-        grads: Mapping[int, Tensor] | None,
-        with_graph: bool,
-        draws: FixedDraws | None,
-    ) -> Result:
-        tower = self._tower
-        owned = {
-            id(base(x)) for x in (*tower.encoder.inventory.weights, *buffers_of(tower.modules))
-        }
-        in_lockstep = self._ranks.in_lockstep
-        mode = Stillness(self._scales, self._weights, owned, self._held, draws, in_lockstep)
-        with finally_do(mode.undo_writes):
-            with torch.set_grad_enabled(with_graph and tower.is_training):
-                began = clock()
-                items, structure = tower.extra_call(batch, mode)
-            if self._ignored:
-                items, structure = pruned(_tree.Flat(items, structure), self._root, self._ignored)
-            result = self._describe(before, items, structure, mode)
-            graph = Graph(items, began)
-            self._precision.note_graph(graph.nodes)  # The step may not have seen a graph yet.
-            self._shares_graph |= bool(graph.borrowed)
-            unseen = (node for node in graph.nodes if took_batch_statistics(node))
-            if not self.pools_statistics and any(result_shape(node)[0] > 1 for node in unseen):
-                raise CannotAudit("it has BatchNorm in TorchScript or on another thread")
-            if grads is not None and self.can_differentiate:
-                pairs = [(items[place], grads[place]) for place in result.trainable & grads.keys()]
-                result.gradient = self._sketch(pairs, graph, mode)
+    def _call(self, before: Snapshot, make: Make, grads: Mapping[str, Tensor] | None) -> Result:
+        random, tower = self.state.random, self.tower
+        draws = None if self.level is None else FixedDraws(random, self._generators(), self.level)
+        with draws or nullcontext():  # A collator may draw too.
+            batch = make()
+        mode, written = self._mode(before, draws)
+        inputs = [x for x in _tree.flatten(batch).items if is_dense(x)]
+        shapes, count = (
+            tuple(x.shape for x in inputs),
+            rows.count_or_largest(batch, self.sample_dim),
+        )
+        self.cost += 1 + bool(grads) + (count > max(each.rows or 0 for each in tower.batches))
+        held = [_tree.map_tensors(mode.widen, batch) if self.dtype else batch]
+        del batch, inputs
+        variables = tower.encoder.inventory.variables()
+        keeps_graph, began = bool(grads) or self._needs_graph, clock()
+        # Gradients stay on without a graph, so that the model takes the way that it takes in a step.
+        try:
+            with nullcontext() if keeps_graph else saved_tensors_hooks(_drop, _refuse_to_unpack):
+                flat = tower.extra_call(held.pop(), mode, protect=False)
+        finally:
+            if draws:
+                draws.hold()
+                self.has_drawn |= bool(draws.draws)
+        outputs, graph = by_name(flat, self.name), Graph(flat.items, began)
+        self.precision.note_graph(graph.nodes)  # The step may not have seen a graph yet.
+        self._shares_graph |= bool(graph.borrowed)
+        moved = random.moved_since(before.random) - random.spared
+        unheld = moved - self._drawn if draws else moved
+        self._drawn |= {index for index in moved if random.outside_torch([index])}
+        device = tower.encoder.device or torch.device("cpu")
+        with without_autocast(device.type) if self.dtype else nullcontext():
+            limits = self.precision.limits([self.dtype] if self.dtype else mode.seen.dtypes, device)
+        result = Result(
+            {name: _copy(name, item) for name, item in outputs.items()},
+            flat.structure,
+            {name for name, x in outputs.items() if isinstance(x, Tensor) and x.requires_grad},
+            count,
+            shapes,
+            self._changes(before, written, mode.seen),
+            {
+                (self._tables[id(table)], key): fingerprint
+                for table, key, value in before.left_behind()
+                if id(table) in self._tables and (fingerprint := _fingerprint(value))
+            },
+            mode.seen,
+            limits,
+            is_random=bool(unheld or (draws and draws.is_random)),
+            changes_attributes=bool(before.changed_modules()),
+            gradient=torch.zeros(0),
+        )
+        for name, value in tower.encoder.inventory.variables().items():
+            if value is not variables.get(name) and (fingerprint := _fingerprint(value)):
+                result.left[VARIABLE, name] = fingerprint
+        if grads:
+            pairs = [(outputs[name], grads[name]) for name in result.trainable & grads.keys()]
+            result.gradient = self._backpropagate(pairs, graph, mode)
         return result
 
-    def _describe(
-        self, before: Preserved, items: list[Any], structure: _tree.Node | None, mode: Stillness
-    ) -> Result:
-        modules, random = self._tower.modules, self._state.random.capture()
-        advance_once = {*batch_counters(modules), *power_iteration_vectors(modules)}
-        tensors = {place: x for place, x in enumerate(items) if isinstance(x, Tensor)}
-        if any(is_dense(x) and is_freed(x) for x in tensors.values()):  # Reading it would crash.
-            raise CannotAudit("it returns a parameter that sharding has freed")
-        with as_plain_tensors():
-            copies = {p: x.detach().as_subclass(Tensor).clone() for p, x in tensors.items()}
-        return Result(
-            # Any other object, such as a cache of keys and values, could keep the graph alive.
-            items=[copies.get(p, x if is_plain_data(x) else None) for p, x in enumerate(items)],
-            structure=structure,
-            trainable={place for place, x in tensors.items() if x.requires_grad},
-            choices={
-                p for p, x in tensors.items() if is_dense(x) and storage_key(x) in mode.choices
-            },
-            mode=mode,
-            drawn=None if random == before.snapshot.random else random,
-            written=[s for s in before.snapshot.buffers.changed() if s.get() not in advance_once],
-            changes_attributes=bool(before.changed_modules()),
+    def _mode(self, before: Snapshot, draws: FixedDraws | None) -> tuple[Stillness, set[Tensor]]:
+        modules, written = self.tower.modules, set[Tensor]()
+        state = (x for x in (*self._weights, *buffers_of(modules)) if is_dense(x) and x.numel())
+        by_storage: dict[int, list[Tensor]] = {}
+        for tensor in state:
+            by_storage.setdefault(storage_key(tensor), []).append(tensor)
+
+        def before_write(target: Tensor) -> None:
+            if tensors := by_storage.pop(storage_key(target), None) if is_dense(target) else None:
+                written.update(tensors)
+                self.state.track(tensor for tensor in tensors if isinstance(tensor, nn.Parameter))
+                before.buffers.copies.include(tensors)
+
+        def as_it_was(value: Any) -> Any:
+            """With state="micro", a sample may affect others through the state, so that is held."""
+            for slot in self._held if is_dense(value) else ():
+                old, new = before.buffers.tensor(modules, slot), slot.get(modules)
+                if old is not None and storage_key(value) == storage_key(old):
+                    before.buffers.copies.restore([old])
+                elif old is not None and value is new and old.shape == value.shape:
+                    return old
+            return value
+
+        given = (
+            self.dtype,
+            self._scales,
+            self._owned,
+            before_write,
+            as_it_was if self._held else None,
         )
+        return Stillness(draws, *given, may_communicate=self.in_lockstep), written
 
-    def _sketch(self, pairs: list[tuple[Tensor, Tensor]], graph: Graph, mode: Stillness) -> Tensor:
-        """Backpropagate, and fold each weight's gradient into a few numbers as it arrives."""
+    def _changes(
+        self, before: Snapshot, written: set[Tensor], seen: Observations
+    ) -> dict[Slot, Change]:
+        """BatchNorm's own state is left out, because the option `batch_norm` decides on that."""
+        modules, found = self.tower.modules, {}
+        counters = set(batch_counters(modules))
+        for slot in before.buffers.slots(modules):
+            end, start = slot.get(modules), before.buffers.value(modules, slot)
+            if end is None or end in counters or storage_key(end) in seen.running:
+                continue
+            if end in written:
+                self.written.add(slot)
+            if before.buffers.has_changed(modules, slot):
+                self.written.add(slot)
+                found[slot] = _change(end.detach().to_dense(), start)
+        return found
+
+    def _backpropagate(
+        self, pairs: list[tuple[Tensor, Tensor]], graph: Graph, mode: Stillness
+    ) -> Tensor:
+        """Fold each weight's gradient into a few numbers as it arrives."""
         weights = [weight for weight in self._weights if weight.requires_grad]
-        folds: dict[int, list[Tensor]] = {index: [] for index in range(len(weights))}
+        sketches = torch.zeros(len(weights), _SKETCH, dtype=torch.float64, device="cpu")
+        folds: list[tuple[int, Tensor]] = []
 
-        def take(index: int, grad: Tensor) -> Tensor:
-            with outside_modes():
-                folds[index].append(_fold(grad))
-            return grad if grad.is_sparse else grad.new_zeros(()).expand_as(grad)
+        def take(index: int, grad: Tensor | None) -> Tensor | None:
+            if grad is not None:
+                with outside_modes():
+                    folds.append((index, _fold(local_part(grad).to_dense())))
+            return grad if grad is None or grad.is_sparse else grad.new_zeros(()).expand_as(grad)
 
         with ExitStack() as stack:
             stack.enter_context(_diverted(list(set(graph.leaves) - set(weights))))
             for index, weight in enumerate(weights):
                 stack.enter_context(hooked(weight, partial(take, index)))
-            # From edges, because torch would leave the mode for a call that names tensors.
-            roots: list[Any] = [get_gradient_edge(root) for root, _ in pairs]
-            leaves: list[Any] = [get_gradient_edge(weight) for weight in weights]
-            grads = [grad for _, grad in pairs]
-            with without_autocast(*self._state.device_types), mode:
+            roots = [get_gradient_edge(root) for root, _ in pairs]
+            grads = [grad.to(root) for root, grad in pairs]
+            leaves = [get_gradient_edge(x) for x in dict.fromkeys(graph.leaves)]
+            with without_autocast(*self.state.device_types), mode:
                 if roots and graph.has_reentrant_checkpoint:  # That cannot stop at chosen leaves.
                     run_backward(roots, grads, self._shares_graph, None)
                 elif roots and leaves:
                     run_backward(roots, grads, self._shares_graph, leaves, accumulates=False)
-        zeros = torch.zeros(_SKETCH, dtype=torch.float64)
-        sums = [sum((fold.cpu().double() for fold in each), zeros) for each in folds.values()]
-        return torch.cat([zeros, *sums])
+        for index, fold in folds:
+            sketches[index] += fold.cpu()
+        return sketches.flatten()
 
 
-def _fold(grad: Tensor) -> Tensor:
-    values = local_part(grad).to_dense()
+class Attempts:
+    """Runs calls that the model may reject, and remembers why the first one failed."""
+
+    def __init__(self) -> None:
+        self._reasons: list[str] = []
+
+    @property
+    def reason(self) -> str:
+        return next(iter(self._reasons), UNCUT)
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            if is_known_to_all(error) or isinstance(error, RefusedByAudit):
+                raise
+            reason = next(iter(str(error).splitlines()), "")
+            if is_too_large(error):
+                reason = "two samples do not fit on the device, even without a graph"
+            elif not isinstance(error, CannotAudit):
+                reason = f"it failed on a few samples ({type(error).__name__}: {reason:.200})"
+            self._reasons.append(reason)
+            return None
+
+
+def _drop(tensor: Tensor) -> None:
+    return None
+
+
+def _refuse_to_unpack(_: None) -> NoReturn:
+    raise RuntimeError(_NO_GRAPH)
+
+
+def _copy(name: str, item: Any) -> Any:
+    if not isinstance(item, Tensor):  # An object, such as a cache, could keep the graph alive.
+        return item if is_plain_data(item) else None
+    if is_dense(item) and is_freed(item):  # Reading it would crash.
+        raise freed(name)
+    with as_plain_tensors():
+        return item.detach().as_subclass(Tensor).clone() if is_dense(item) else None
+
+
+def _fingerprint(value: Any) -> list[Any]:
+    items = _tree.flatten(value).items
+    tensors = (x.detach() for x in items if is_dense(x) and not (x.is_meta or is_freed(x)))
+    return [
+        *(x for x in items if type(x) is float),
+        *((x.shape, repr(x.sum().item())) for x in tensors),
+    ]
+
+
+def _change(end: Tensor, start: Tensor | None) -> Change:
+    is_whole = not (end.is_floating_point() or end.is_complex())
+    dtype = torch.int64 if is_whole else torch.promote_types(end.dtype, torch.float32)
+    ends, shape = end.flatten().split(_PART), None
+    if start is None or start.shape != end.shape:
+        parts, shape = (part.to(dtype) for part in ends), end.shape
+    else:
+        starts = start.to_dense().flatten().split(_PART)
+        parts = (a.to(dtype) - b.to(dtype) for a, b in zip(ends, starts, strict=True))
+    sketch = torch.stack([_fold(part.nan_to_num(0, 0, 0)) for part in parts]).cpu().double().sum(0)
+    size = math.hypot(*(0 if is_whole else float(x.nan_to_num(0, 0, 0).norm()) for x in ends))
+    eps = (
+        0
+        if is_whole
+        else max(torch.finfo(x.dtype).eps for x in (end, end if shape is not None else start))
+    )  # type: ignore[union-attr]
+    return Change(sketch, 2 * eps * size, shape, is_whole)
+
+
+def _fold(values: Tensor) -> Tensor:
     values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
-    dtype = torch.promote_types(values.dtype, torch.float32)
+    dtype = torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else None
     rest = len(values) % _SKETCH
     folded = values[rest:].view(-1, _SKETCH).sum(0, dtype=dtype)
     folded[:rest] += values[:rest]
@@ -234,6 +401,37 @@ def _fold(grad: Tensor) -> Tensor:
 def _diverted(leaves: list[Tensor]) -> Iterator[None]:
     """In here, these leaves have no gradient and no hooks."""
     gradients = Gradients()
-    with finally_do(gradients.restore):
+    try:
         gradients.divert(leaves)
         yield
+    finally:
+        gradients.restore()
+
+
+@contextmanager
+def without_zero_weights(model: nn.Module, with_biases: bool) -> Iterator[None]:
+    """In here, weights that start from zero have other values.
+
+    A layer of zeros makes all samples look alike, which hides stacked views, means and mixing. A
+    bias of zero hides nothing but padding. This writes through `.data`, so graphs stay valid.
+    """
+    zeros = [
+        weight.data
+        for name, weight in model.named_parameters()
+        if with_biases or "bias" not in name.rpartition(".")[2]
+        if type(weight) is nn.Parameter and weight.requires_grad and is_dense(weight)
+        if weight.numel() and not (weight.is_meta or is_freed(weight) or weight.any())
+    ]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for weight in map(torch.atleast_1d, zeros):
+            # The sine of an outer product has full rank, and takes no memory of the weight's size.
+            left, right = (
+                2 + torch.rand(shape, generator=generator, device="cpu").to(weight) * 4
+                for shape in ((len(weight), *[1] * (weight.dim() - 1)), weight.shape[1:])
+            )
+            weight.copy_(left).mul_(right).sin_().mul_(0.3 / math.sqrt(right.numel()))
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()

@@ -1,167 +1,271 @@
-"""Picks the few rows that the audit tries, as one batch and as two pieces."""
+"""Makes the batches that the audit tries: two pieces, and the whole of both."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradcache import _tree
-from gradcache._errors import UsageError
+from gradcache._audit.messages import UNCUT, CannotAudit
+from gradcache._cache.layout import is_binary, padded_like_its_rows
 from gradcache._inputs import packing, rows
-from gradcache._inputs.arrays import leading_sizes
-from gradcache._inputs.lists import Samples
+from gradcache._inputs.collating import Collation
+from gradcache._inputs.lists import Samples, as_samples, has_lists_of_samples
 from gradcache._inputs.reader import MicroBatch
-from gradcache._torch.tensors import base, is_dense
+from gradcache._torch.tensors import base, is_dense, storage_key
 
-UNCUT = (
-    "its micro-batches cannot be cut into samples or put together (those of `split(batch, size)` "
-    "or `split(samples, size, collate=...)` can)"
-)
+_LARGEST_WHOLE = 2.5  # In micro-batches. Padding can make two of them much more than twice one.
+_MOST_SEARCHED = 16  # Micro-batches that are searched for a padded row.
+
+Pair = tuple[MicroBatch, MicroBatch]
+Part = tuple[MicroBatch, range]  # Some of its samples.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sample:
-    """Two pieces of `size` samples each, as a step would see them, and the batch of both."""
+    """Two pieces as a step would see them. `whole(0, 1)` is the batch of both, in that order."""
 
-    whole: Any
-    pieces: tuple[Any, Any]
-    size: int
-    batch_of: Callable[[int, int], Any]  # Makes the batch of two pieces, given their indices.
-    is_oversized: bool  # Whether `whole` is larger than a micro-batch.
-    is_unusual: bool = False  # Whether a piece has one sample although the micro-batches have more.
-    untrimmed: tuple[Any, Any] | None = None  # The pieces with their padding, if it was trimmed.
-
-    def twice(self, side: int) -> Any:
-        return self.batch_of(side, side)
+    piece: Callable[[int], Any]
+    whole: Callable[..., Any]
+    sizes: tuple[int, int]
+    untrimmed: Callable[[int], Any] | None = None  # A piece with its padding, if it was trimmed.
 
     def without_trimming(self) -> "Sample":
-        return replace(self, pieces=self.untrimmed or self.pieces, untrimmed=None)
+        return replace(self, piece=self.untrimmed, untrimmed=None) if self.untrimmed else self
 
 
-def cut_samples(
-    batches: Sequence[MicroBatch],
-    dim: int = 0,
-    *,
-    in_full: bool = False,
-    has_lists: bool = False,
-    may_pad: bool = True,
-) -> Iterator[Sample]:
-    """A sample from the first of these micro-batches, and then another to confirm a finding.
+class _Constant:
+    """Hides a tensor from the code that cuts and joins."""
 
-    Args:
-        dim: The dimension on which their tensors are taken to have the samples.
-        in_full: Make one sample instead, from all rows of the first two micro-batches.
-        has_lists: Whether lists of tensors are taken to have one entry for each sample.
-        may_pad: Whether text of two widths may be padded to one, so that it can be joined.
-    """
-    most = max(batch.elements for batch in batches)
-    try:
-        first = _Source(batches[0], dim, has_lists)
-        if first.count > 1 and not in_full:
-            yield first.sample(2 if first.count >= 4 else 1, most)
-        other = _Source(batches[min(1, len(batches) - 1)], dim, has_lists)
-        least = min(first.count, other.count)
-        has_constant = any(shape[:1] == (1,) for shape in batches[0].shapes)
-        if in_full and has_constant and other.count == 1 < first.count:
-            # Repeating the single row would repeat its constants too.
-            yield first.sample(first.count // 2, most)
-        elif in_full:
-            if sample := first.joined_with(other, max(first.count, other.count), most, may_pad):
-                yield sample
-        elif least >= 4 and len(batches) > 1:
-            yield other.sample(2, most)
-        elif sample := first.joined_with(other, min(least, 2), most, may_pad):
-            yield sample
-        elif other.count > 1 and first.count == 1:
-            yield other.sample(1, most)
-    except UsageError:
-        return
+    def __init__(self, tensor: Tensor) -> None:
+        self.get = tensor.clone
+
+    def __call__(self) -> Tensor:
+        return self.get()
 
 
-def collated_sample(halves: list[list[Any]], collate: Callable[[list[Any]], Any]) -> Sample:
-    """From two lists of samples for `split(collate=...)`. The shorter list is repeated."""
-    size = max(map(len, halves))
-    halves = [(half * size)[:size] for half in halves]
+class Source:
+    """One way to read a stream's micro-batches as samples. A guess must be borne out."""
 
-    def batch_of(left: int, right: int) -> Any:
-        return collate(halves[left] + halves[right])
+    dim, is_guess = 0, False
 
-    pieces = collate(list(halves[0])), collate(list(halves[1]))
-    return Sample(batch_of(0, 1), pieces, size, batch_of, is_oversized=True)
+    def __init__(self, batches: Sequence[MicroBatch]) -> None:
+        self.batches = batches
+
+    def count(self, batch: MicroBatch) -> int:
+        raise NotImplementedError
+
+    def sample(self, first: Part, second: Part) -> Sample:
+        raise NotImplementedError
+
+    def few(self, pair: Pair) -> Sample:
+        """As many of the last samples as fit in one graph, up to four, but at least two."""
+        for batch in pair:
+            if (count := self.count(batch)) > 1:
+                size = 2 if count >= 4 else 1
+                last = range(count)[-2 * size :]
+                return self.sample((batch, last[:size]), (batch, last[size:]))
+        return self.in_full(pair)
+
+    def uneven(self, pair: Pair) -> Sample:
+        """Only pieces of two sizes show how a mean is weighted."""
+        first, second = (range(self.count(batch)) for batch in pair)
+        if len(second) > 1:
+            return self.sample((pair[0], first[-1:]), (pair[1], second[-2:]))
+        both = self.in_full(pair)
+        sides = ((1,), (0, 1))
+        return Sample(
+            lambda side: both.whole(*sides[side]) if side else both.piece(1),
+            lambda *order: both.whole(*(each for side in order for each in sides[side])),
+            (both.sizes[1], sum(both.sizes)),
+        )
+
+    def in_full(self, pair: Pair) -> Sample:
+        """Two whole micro-batches, or as much of them as stays near that size when joined."""
+        spans = [range(self.count(batch)) for batch in pair]
+        if pair[0] is pair[1] and (half := len(spans[0]) // 2):
+            spans = [spans[0][:half], spans[0][half:]]
+        most = _LARGEST_WHOLE * max(batch.elements for batch in self.batches)
+        each = max(_padded_elements(batch) / self.count(batch) for batch in pair)
+        while sum(map(len, spans)) * each > most and max(map(len, spans)) > 2:
+            longer = int(len(spans[1]) > len(spans[0]))
+            spans[longer] = spans[longer][len(spans[longer]) // 3 :]
+        return self.sample((pair[0], spans[0]), (pair[1], spans[1]))
 
 
-def concatenated_samples(batches: Sequence[MicroBatch]) -> Iterator[Sample]:
-    """Two whole micro-batches, for tensors that have different numbers of rows for a sample."""
-    batches = batches[:2]
-    left, right = ([_cut_off(item) for item in batch.peek()] for batch in (batches[0], batches[-1]))
-    structure, shapes = batches[0].structure, batches[0].shapes
+class Collated(Source):
+    """The user's samples, collated again."""
 
-    def batch_of(*sides: int) -> Any:
-        pairs = zip(*((left, right)[side] for side in sides), strict=True)
-        items = [
-            torch.cat(pair) if is_dense(pair[0]) and pair[0].dim() else pair[0] for pair in pairs
-        ]
-        return _tree.unflatten(items, structure)
+    def __init__(self, batches: Sequence[MicroBatch], collation: Collation) -> None:
+        super().__init__(batches)
+        self._collation, self._samples = collation, dict[MicroBatch, list[Any]]()
 
-    size = min((shape[0] for shape in shapes if shape), default=0)
-    others = [(a, b) for a, b in zip(left, right, strict=False) if not is_dense(a)]
-    is_alike = (structure, shapes) == (batches[-1].structure, batches[-1].shapes)
-    if size and is_alike and all(a is b for a, b in others):
-        pieces = _tree.unflatten(left, structure), _tree.unflatten(right, structure)
-        yield Sample(batch_of(0, 1), pieces, size, batch_of, is_oversized=True)
+    def fetch(self, batches: Sequence[MicroBatch]) -> bool:
+        """A micro-batch whose samples were not kept gets those of one of the first two."""
+        wanted = list(dict.fromkeys(batches))
+        found = self._collation.samples_of([batch.index for batch in wanted])
+        for batch, samples in zip(wanted, found, strict=True):
+            samples = samples or self._collation.samples_of([batch.index % 2])[0]
+            if not samples:
+                raise CannotAudit(UNCUT)
+            self._samples[batch] = samples
+        made = _tree.flatten(self._collation.collate_copies(self._samples[wanted[0]])).items
+        if _form(made) != _form(wanted[0].peek()):
+            raise CannotAudit("its micro-batches were changed after they were collated")
+        return True
+
+    def has_one_row_each(self, batch: MicroBatch) -> bool:
+        return batch.count() == self.count(batch)
+
+    def count(self, batch: MicroBatch) -> int:
+        return len(self._samples[batch])
+
+    def sample(self, *parts: Part) -> Sample:  # type: ignore[override]
+        pieces = [self._samples[batch][span.start : span.stop] for batch, span in parts]
+
+        def whole(*sides: int) -> Any:
+            batch = self._collation.collate_copies([x for side in sides for x in pieces[side]])
+            # The collator may add a tensor of its own, to which the model must not write.
+            return _private(batch, parts[0][0].peek())
+
+        return Sample(whole, whole, (len(pieces[0]), len(pieces[1])))
 
 
-def has_one_leading_size(batches: Sequence[MicroBatch]) -> bool:
-    """Whether no tensor with a single row, which `split` takes for a constant, varies."""
-    first, second = batches[0], batches[:2][-1]
+class Rows(Source):
+    """Micro-batches that are cut on `dim`. With `has_lists`, a list has an entry for each sample."""
+
+    def __init__(
+        self,
+        batches: Sequence[MicroBatch],
+        dim: int = 0,
+        has_lists: bool = False,
+        is_guess: bool = True,
+    ) -> None:
+        super().__init__(batches)
+        self.dim, self._has_lists, self.is_guess = dim, has_lists, is_guess
+        self._loaded: dict[tuple[MicroBatch, bool], Any] = {}
+        # A tensor that every micro-batch has is a constant, whatever its shape.
+        first, last = ([x for x in batches[end].peek() if isinstance(x, Tensor)] for end in (0, -1))
+        same = [x for x in first if any(x is other for other in last)]
+        self._constants = {id(x): _Constant(x) for x in same if len(same) < len(first)}
+
+    def _load(self, batch: MicroBatch, padded: bool = False) -> Any:
+        if (key := (batch, padded and bool(batch.trimmed))) not in self._loaded:
+            items = packing.untrimmed(batch.peek(), batch.origins) if key[1] else batch.peek()
+            whole = _tree.unflatten([self._constants.get(id(x), x) for x in items], batch.structure)
+            self._loaded[key] = self._swap(as_samples(whole) if self._has_lists else whole)
+        return self._loaded[key]
+
+    def count(self, batch: MicroBatch) -> int:
+        return rows.count(self._load(batch))
+
+    def _cut(self, part: Part, padded: bool) -> Any:
+        batch, span = part
+        sizes = [size for size in (span.start, len(span), self.count(batch) - span.stop) if size]
+        return rows.cut(self._load(batch, padded), self.count(batch), sizes)[bool(span.start)]
+
+    def sample(self, *parts: Part) -> Sample:  # type: ignore[override]
+        pieces, padded = ([self._cut(part, each) for part in parts] for each in (False, True))
+        sizes, joinable = (len(parts[0][1]), len(parts[1][1])), padded
+        if ragged := _ragged(padded):
+            joinable = self._padded_alike(padded, ragged)
+            if joinable is None:
+                pieces = padded = joinable = _cropped(padded, ragged)
+        given = _tree.flatten([pieces, padded]).items
+
+        def whole(*sides: int) -> Any:
+            if (batch := rows.join(joinable)) is None:
+                raise CannotAudit(UNCUT)
+            if sides != (0, 1):
+                order = [side * sizes[0] + row for side in sides for row in range(sizes[side])]
+                (batch,) = rows.cut(batch, sum(sizes), [len(order)], order)
+            return _private(self._swap(batch), given)
+
+        def piece(among: list[Any], side: int) -> Any:
+            return _private(self._swap(among[side]), given)
+
+        untrimmed = partial(piece, padded) if any(batch.trimmed for batch, _ in parts) else None
+        return Sample(partial(piece, pieces), whole, sizes, untrimmed)
+
+    def _padded_alike(self, pieces: list[Any], ragged: list[int]) -> list[Any] | None:
+        """The pieces at one width, if a mask or rows of zeros show how the loader pads."""
+        flats = [_tree.flatten(piece) for piece in pieces]
+        others = (_tree.flatten(self._load(each)) for each in self.batches[:_MOST_SEARCHED])
+        alike = [*flats, *(flat for flat in others if flat.structure == flats[0].structure)]
+        columns = [[flat.items[place] for flat in alike] for place in ragged]
+        if any(len({x.shape[2:] for x in column}) > 1 for column in columns):
+            return None
+        masks = [column for column in columns if is_binary(column)]
+        zeros = ([x.reshape(*x.shape[:2], -1).any(2) for x in column] for column in columns)
+        masks = masks or list(zeros)
+        for place, column in zip(ragged, columns, strict=True):
+            if (layout := padded_like_its_rows(column, masks)) is None or layout.is_placeholder:
+                return None
+            parts = layout.join(column[:2]).split([len(x) for x in column[:2]])
+            flats[0].items[place], flats[1].items[place] = parts
+        return [_tree.unflatten(*flat) for flat in flats]
+
+    def _swap(self, batch: Any) -> Any:
+        """Swap the samples' dimension with dimension 0, in either direction."""
+        if not self.dim:
+            return batch
+        return _tree.map_tensors(
+            lambda x: x.transpose(0, 1).contiguous() if x.dim() > 1 else x, batch
+        )
+
+
+class Concatenated(Source):
+    """Whole micro-batches, for tensors that have different numbers of rows for a sample."""
+
+    is_guess = True
+
+    def count(self, batch: MicroBatch) -> int:
+        return 1
+
+    def sample(self, *parts: Part) -> Sample:  # type: ignore[override]
+        items, structure = [batch.peek() for batch, _ in parts], parts[0][0].structure
+        others = ((a, b) for a, b in zip(*items, strict=False) if not (is_dense(a) and a.dim()))
+        if structure != parts[1][0].structure or any(a is not b for a, b in others):
+            raise CannotAudit(UNCUT)
+
+        def whole(*sides: int) -> Any:
+            columns = zip(*(items[side] for side in sides), strict=True)
+            joined = [torch.cat(x) if is_dense(x[0]) and x[0].dim() else x[0] for x in columns]
+            return _private(_tree.unflatten(joined, structure), items[0])
+
+        return Sample(whole, whole, (1, 1))
+
+
+def readings(batches: Sequence[MicroBatch], is_known: bool) -> Iterator[Source]:
+    """The ways in which these micro-batches may have been cut, the likeliest first."""
+    if is_known:
+        yield Rows(batches, is_guess=False)
+    elif _are_views_on_dimension_one(batches):
+        yield Rows(batches, dim=1, is_guess=False)
+    else:
+        first = (_tree.unflatten(x.peek(), x.structure) for x in batches[:_MOST_SEARCHED])
+        if _has_one_leading_size(batches[0], batches[:2][-1]):
+            yield Rows(batches, has_lists=any(map(has_lists_of_samples, first)))
+        yield Concatenated(batches)
+        yield Rows(batches, dim=1)
+
+
+def _has_one_leading_size(first: MicroBatch, second: MicroBatch) -> bool:
+    """Whether no tensor with a single row, which would pass for a constant, varies."""
     sizes = {shape[0] for shape in first.shapes if shape}
-    if 1 not in sizes or len(sizes) == 1:
+    if 1 not in sizes or len(sizes) == 1 or first.count() == 1:
         return True
     pairs = zip(first.peek(), second.peek(), strict=False)
     singles = ((a, b) for a, b in pairs if is_dense(a) and is_dense(b) and a.shape[:1] == (1,))
     return all(a.shape != b.shape or torch.equal(a, b) for a, b in singles)
 
 
-def has_lists_of_samples(batches: Sequence[MicroBatch]) -> bool:
-    """Whether lists are as long as the other tensors, and hold some tensor that is not."""
-    is_shown = False
-    for batch in batches:
-        marked = _tree.unflatten(batch.peek(), _lists_as_samples(batch.structure))
-        parts = list(_parts(marked))
-        sizes = {len(part) for part in parts if is_dense(part) and part.dim()}
-        sizes = sizes - {1} or sizes
-        for part in (part for part in parts if type(part) is Samples):
-            inner = leading_sizes(part)
-            if inner and sizes != {len(part)}:
-                return False
-            is_shown |= bool(inner - sizes)
-    return is_shown
-
-
-def _lists_as_samples(node: _tree.Node | None, is_root: bool = True) -> _tree.Node | None:
-    if node is None:
-        return None
-    if node.kind is list and not is_root:
-        return node._replace(kind=Samples)
-    return node._replace(children=tuple(_lists_as_samples(x, False) for x in node.children))
-
-
-def _parts(value: Any) -> Iterator[Any]:
-    """The leaves of a batch, where a list of samples counts as one."""
-    if type(value) is Samples or (contents := _tree.contents_of(value)) is None:
-        yield value
-    else:
-        yield from (part for child in contents[1] for part in _parts(child))
-
-
-def is_cut_along_dimension_one(batches: Sequence[MicroBatch]) -> bool:
+def _are_views_on_dimension_one(batches: Sequence[MicroBatch]) -> bool:
     """Whether the micro-batches are views of one tensor, which differ only in that dimension."""
-    view, other = (
-        next(filter(is_dense, batch.peek()), None) for batch in (batches[0], batches[:2][-1])
-    )
+    view, other = (next(filter(is_dense, x.peek()), None) for x in (batches[0], batches[-1]))
     if view is None or other is None:
         return False
     whole = base(view)
@@ -171,97 +275,58 @@ def is_cut_along_dimension_one(batches: Sequence[MicroBatch]) -> bool:
     return differ == [1] and view.storage_offset() != other.storage_offset()
 
 
-class _Source:
-    """One micro-batch, with its samples on dimension 0."""
-
-    def __init__(self, batch: MicroBatch, dim: int, has_lists: bool) -> None:
-        items, self._dim = [_cut_off(item) for item in batch.peek()], dim
-        self._is_trimmed = bool(batch.trimmed)
-        structure = _lists_as_samples(batch.structure) if has_lists else batch.structure
-        self._batch, self._untrimmed = (
-            self._swap(_tree.unflatten(each, structure))
-            for each in (items, packing.untrimmed(items, batch.origins))
-        )
-        self.count = rows.count(self._batch)
-
-    def sample(self, size: int, most: int) -> Sample:
-        """From its last samples, which in packed text are the shortest."""
-        (whole,) = self._last(self._untrimmed, [2 * size])
-        pieces, untrimmed = (
-            self._last(each, [size] * 2) for each in (self._batch, self._untrimmed)
-        )
-        return self._make(whole, pieces, untrimmed if self._is_trimmed else None, size, most)
-
-    def joined_with(self, other: "_Source", size: int, most: int, may_pad: bool) -> Sample | None:
-        pieces = [each._last(each._batch, [size])[0] for each in (other, self)]
-        untrimmed = [each._last(each._untrimmed, [size])[0] for each in (other, self)]
-        if (whole := rows.join(untrimmed)) is None and may_pad:
-            pieces = untrimmed = _of_one_width(untrimmed)
-            whole = rows.join(untrimmed)
-        if whole is None:
-            return None
-        is_trimmed = self._is_trimmed or other._is_trimmed
-        sample = self._make(whole, pieces, untrimmed if is_trimmed else None, size, most)
-        is_oversized = sample.is_oversized or 2 * size > self.count
-        is_unusual = sample.is_unusual and other.count > 1
-        return replace(sample, is_oversized=is_oversized, is_unusual=is_unusual)
-
-    def _last(self, batch: Any, sizes: list[int]) -> list[Any]:
-        if sum(sizes) > self.count:  # Its samples are repeated.
-            return rows.cut(batch, self.count, sizes, [i % self.count for i in range(sum(sizes))])
-        rest = [self.count - sum(sizes)] * (self.count > sum(sizes))
-        return rows.cut(batch, self.count, rest + sizes)[len(rest) :]
-
-    def _make(
-        self, whole: Any, pieces: list[Any], untrimmed: list[Any] | None, size: int, most: int
-    ) -> Sample:
-        tensors = (item for item in _tree.flatten(whole).items if isinstance(item, Tensor))
-        return Sample(
-            whole=self._swap(whole),
-            pieces=(self._swap(pieces[0]), self._swap(pieces[1])),
-            size=size,
-            batch_of=partial(self._batch_of, whole, size),
-            is_oversized=sum(tensor.numel() for tensor in tensors) > most,
-            is_unusual=size == 1 and self.count > 1,
-            untrimmed=None if untrimmed is None else (untrimmed[0], untrimmed[1]),
-        )
-
-    def _batch_of(self, whole: Any, size: int, *sides: int) -> Any:
-        order = [side * size + row for side in sides for row in range(size)]
-        return self._swap(rows.cut(whole, 2 * size, [2 * size], order)[0])
-
-    def _swap(self, batch: Any) -> Any:
-        """Swap the samples' dimension with dimension 0, in either direction."""
-        if not self._dim:
-            return batch
-        return _tree.map_tensors(
-            lambda x: x.transpose(0, 1).contiguous() if x.dim() > 1 else x, batch
-        )
-
-
-def _of_one_width(pieces: list[Any]) -> list[Any]:
-    """Two pieces of text, padded with zeros. The whole has this padding too, so it is harmless.
-
-    Other data is left as it is, because a model of bags or volumes may take only one at a time.
-    """
-    left, right = map(_tree.flatten, pieces)
-    if left.structure != right.structure:
-        return pieces
-    ragged = [
-        (place, a, b)
-        for place, (a, b) in enumerate(zip(left.items, right.items, strict=True))
-        if is_dense(a) and is_dense(b) and a.shape[1:2] != b.shape[1:2] and a.dim() == b.dim()
+def _ragged(pieces: list[Any]) -> list[int]:
+    """The positions of the tensors that differ in more than their rows, outside lists of samples."""
+    left, right = (_tree.flatten(piece) for piece in pieces)
+    in_lists = (_tree.flatten(piece, lambda x: type(x) is Samples).items for piece in pieces)
+    listed = {
+        id(x) for part in next(in_lists) if type(part) is Samples for x in _tree.flatten(part).items
+    }
+    if left.structure != right.structure or rows.join(pieces) is not None:
+        return []
+    pairs = enumerate(zip(left.items, right.items, strict=True))
+    tensors = ((place, a, b) for place, (a, b) in pairs if is_dense(a) and is_dense(b))
+    return [
+        p
+        for p, a, b in tensors
+        if a.dim() == b.dim() and a.shape[1:] != b.shape[1:] and id(a) not in listed
     ]
-    if not any(a.dim() == 2 and not a.is_floating_point() for _, a, _ in ragged):
-        return pieces
-    for place, a, b in ragged:
-        for items, x in ((left.items, a), (right.items, b)):
-            missing = max(a.shape[1], b.shape[1]) - x.shape[1]
-            items[place] = torch.cat([x, x.new_zeros((len(x), missing, *x.shape[2:]))], 1)
-    return [_tree.unflatten(*flat) for flat in (left, right)]
 
 
-def _cut_off(item: Any) -> Any:
-    """The audit's backward passes must not reach the leaf that stands in for an input."""
-    is_trainable = isinstance(item, Tensor) and item.requires_grad
-    return item.detach().requires_grad_() if is_trainable else item
+def _cropped(pieces: list[Any], ragged: list[int]) -> list[Any]:
+    """Without a known padding, the pieces can still be joined where they overlap."""
+    flats = [_tree.flatten(piece) for piece in pieces]
+    for place in ragged:
+        sizes = map(min, *(flat.items[place].shape[1:] for flat in flats))
+        overlap = (slice(None), *map(slice, sizes))
+        for flat in flats:
+            flat.items[place] = flat.items[place][overlap].contiguous()
+    return [_tree.unflatten(*flat) for flat in flats]
+
+
+def private_copy(batch: MicroBatch) -> Any:
+    return _private(_tree.unflatten(items := batch.peek(), batch.structure), items)
+
+
+def _private(batch: Any, given: list[Any]) -> Any:
+    """The batch without a graph, and with copies of the tensors that it shares with `given`."""
+    shared = {storage_key(item) for item in given if is_dense(item)}
+
+    @cache  # A tensor that appears twice stays one tensor.
+    def private(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            return tensor.detach().requires_grad_().clone()
+        return tensor.clone() if not is_dense(tensor) or storage_key(tensor) in shared else tensor
+
+    items, structure = _tree.flatten(batch)
+    items = [x() if type(x) is _Constant else x for x in items]
+    return _tree.unflatten([private(x) if isinstance(x, Tensor) else x for x in items], structure)
+
+
+def _form(items: list[Any]) -> set[tuple[int, bool]]:
+    return {(x.dim(), x.is_floating_point()) for x in items if isinstance(x, Tensor)}
+
+
+def _padded_elements(batch: MicroBatch) -> float:
+    growth = (origin.width / max(origin.trimmed_width, 1) for origin in batch.origins.values())
+    return batch.elements * max([1, *growth])

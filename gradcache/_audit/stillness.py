@@ -1,123 +1,139 @@
 """Holds still what may rightly differ between a batch and its pieces, during an audit's call.
 
-That is random draws, BatchNorm's statistics, and buffers that a forward both writes and reads.
+That is random draws, BatchNorm's statistics and rounding.
 """
 
 from collections import Counter
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch import distributed as dist
 
 from gradcache._audit.draws import FixedDraws
+from gradcache._audit.messages import CannotAudit
 from gradcache._batchnorm.statistics import Call
 from gradcache._batchnorm.trace import substitute, tensors_in
-from gradcache._state.buffers import Slot, TensorCopies
-from gradcache._torch.modes import FunctionMode
-from gradcache._torch.modules import buffer_table
-from gradcache._torch.tensors import as_plain_tensors, base, is_dense, storage_key
+from gradcache._torch.modes import FunctionMode, kernels_without_autocast
+from gradcache._torch.tensors import as_plain_tensors, base, is_dense, storage_key, version
 
-_CHOICES = {"argmax", "argmin", "topk", "sort", "argsort", "max", "min", "bucketize"}
+_CHOICES = {"argmax", "argmin", "topk", "sort", "argsort", "max", "min", "bucketize", "round"}
 _WRITES = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
-
-
-class CannotAudit(Exception):
-    """The reason completes "The model could not be audited, because ..."."""
 
 
 class Statistics(NamedTuple):
     """What one BatchNorm call was given."""
 
     size: int  # Values for each channel.
-    mean: Tensor
-    scale: Tensor  # The layer's mean square, over all channels.
+    moments: Tensor  # Each channel's mean, and last the mean square of all channels.
+
+
+@dataclass
+class Observations:
+    """What one call has done."""
+
+    statistics: dict[tuple[int | None, int, int], Statistics] = field(default_factory=dict)
+    running: set[int] = field(default_factory=set)  # The storages of running statistics.
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    shapes: list[torch.Size] = field(default_factory=list)  # Of every result.
+    has_choices: bool = False  # Whether it made a choice that rounding could flip.
 
 
 class Stillness(FunctionMode):
     """Surrounds one call and its backward pass, and notes what the call does.
 
     Args:
+        draws: Gives the constants for random draws. With None, draws are left alone.
+        dtype: Every operation computes in at least this precision. With None, it runs as it is.
         scales: For each BatchNorm layer, the constant that stands in for its variance. A missing
             one is taken from this call, so that activations keep their usual size.
-        weights: A write to one of these is undone by `undo_writes`.
-        owned: The ids of the model's weights and buffers, by which a layer is known. The id of any
-            other tensor changes from call to call.
-        held: Buffers that every operation finds as they are now.
-        draws: Gives the stand-ins for random draws. With None, draws are left alone.
+        owned: A number for each weight and buffer by its id, by which a layer is known.
+        before_write: Is shown each tensor that is about to be written to.
+        replace: May give an operation another tensor in place of one that it reads.
         may_communicate: Whether the other ranks are sure to make a matching call.
     """
 
     def __init__(
         self,
-        scales: dict[Hashable, Tensor],
-        weights: Iterable[Tensor],
-        owned: Container[int],
-        held: list[Slot],
         draws: FixedDraws | None,
+        dtype: torch.dtype | None,
+        scales: dict[Hashable, Tensor],
+        owned: Mapping[int, int],
+        before_write: Callable[[Tensor], None],
+        replace: Callable[[Any], Any] | None,
         may_communicate: bool,
     ) -> None:
         super().__init__()
-        # By layer, width and call.
-        self.statistics: dict[tuple[int | None, int, int], Statistics] = {}
-        self.dtypes: set[torch.dtype] = set()
-        self.shapes: list[torch.Size] = []  # Of every result.
-        self.choices: dict[int, StorageWeakRef] = {}  # Indices that rounding could flip.
-        self._scales, self._draws, self._may_communicate = scales, draws, may_communicate
-        self._weights = {storage_key(weight): weight for weight in weights if is_dense(weight)}
-        self._owned = owned
-        self._written: list[TensorCopies] = []
-        if any(isinstance(slot.module, torch.jit.ScriptModule) for slot in held):
-            raise CannotAudit("its scripted code writes to buffers")
-        self._held = [
-            (slot, slot.get(), TensorCopies([slot.get()]))
-            for slot in held
-            if is_dense(buffer_table(slot.module).get(slot.name))
-        ]
+        self.seen = Observations()
+        self._draws, self._dtype, self._scales, self._owned = draws, dtype, scales, owned
+        self._before_write, self._replace = before_write, replace
+        self._may_communicate = may_communicate
         self._calls: Counter[Hashable] = Counter()
-
-    def undo_writes(self) -> None:
-        while self._written:
-            self._written[-1].restore()
-            self._written.pop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__" and self._replace is None:
+            return func(*args)
         is_collective = getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
-        if is_collective and not self._may_communicate:
+        if is_collective and not self._may_communicate and dist.get_world_size() > 1:
             raise CannotAudit(f"its forward communicates with other ranks ({name})")
-        if self._held:
-            args = substitute(args, self._as_it_was)
+        if self._replace is not None:
+            args = substitute(args, self._replace)
         if (name[-1:] == "_" and name[-2:] != "__") or name in _WRITES or "out" in kwargs:
-            self._copy_weights(tensors_in((args[:1], kwargs.get("out"))))
-        call = Call.parse(func, args, kwargs)
-        if call is not None and not self._standardizes_a_weight(call):
-            result = self._normalize(call)
-        elif self._draws is not None:
-            result = self._draws.call(func, args, kwargs)
-        else:
-            result = func(*args, **kwargs)
+            for target in tensors_in((kwargs["out"] if "out" in kwargs else args[:1],)):
+                self._before_write(target)
+        elif name.startswith("embedding") and kwargs.get("max_norm") is not None:
+            self._before_write(args[1])
+        result = (self._widened if self._dtype else self._run)(func, args, kwargs)
         with as_plain_tensors():
             for tensor in filter(is_dense, tensors_in(result)):
-                self.dtypes.add(tensor.dtype)
-                self.shapes.append(tensor.shape)
-                if name in _CHOICES and tensor.dim() and tensor.dtype == torch.long:
-                    self.choices[storage_key(tensor)] = StorageWeakRef(tensor.untyped_storage())
+                self.seen.dtypes.add(tensor.dtype)
+                self.seen.shapes.append(tensor.shape)
+                if name in _CHOICES and (name == "round" or not tensor.is_floating_point()):
+                    self.seen.has_choices |= any(x.is_floating_point() for x in tensors_in(args))
         return result
 
-    def _as_it_was(self, value: Any) -> Any:
-        for slot, buffer, copy in self._held if isinstance(value, Tensor) else ():
-            if value is buffer or (is_dense(value) and storage_key(value) == storage_key(buffer)):
-                copy.restore()
-            elif value is buffer_table(slot.module).get(slot.name):  # The forward has rebound it.
-                return buffer
-        return value
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = Call.parse(func, args, kwargs)
+        if call is not None and not self._standardizes_a_weight(call):
+            return self._normalize(call)
+        return self._draws.call(func, args, kwargs) if self._draws else func(*args, **kwargs)
 
-    def _copy_weights(self, targets: Iterable[Tensor]) -> None:
-        for target in filter(is_dense, targets):
-            if (weight := self._weights.pop(storage_key(target), None)) is not None:
-                self._written.append(TensorCopies([weight]))
+    def _widened(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Weights are converted for one operation at a time, so this needs no copy of the model."""
+        name, given = getattr(func, "__name__", ""), list(tensors_in((args, [*kwargs.values()])))
+        floats = [tensor for tensor in given if tensor.is_floating_point()]
+        if name in ("half", "bfloat16", "float") and floats:
+            return self.widen(args[0])
+        if name == "__set__" or Call.parse(
+            func, args, kwargs
+        ):  # These need the tensors themselves.
+            is_data = name == "__set__" and len(floats) == 2
+            return self._run(func, (args[0], args[1].to(args[0])) if is_data else args, kwargs)
+        # A single tensor may be a weight of which the operation takes a view.
+        copies = {id(x): (x, self.widen(x)) for x in floats} if len(floats) > 1 else {}
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, torch.dtype) and value.is_floating_point and name != "view":
+                return max(value, self._dtype or value, key=lambda dtype: dtype.itemsize)
+            return copies[id(value)][1] if id(value) in copies else value
+
+        with kernels_without_autocast():
+            named = {key: substitute(value, convert) for key, value in kwargs.items()}
+            result = self._run(func, substitute(args, convert), named)
+        for tensor, copy in copies.values():
+            if copy is not tensor and version(copy):  # The operation has written to it.
+                tensor.data.copy_(copy)
+                result = tensor if result is copy else result
+        is_new = is_dense(result) and storage_key(result) not in map(storage_key, given)
+        return self.widen(result) if is_new else result
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        dtype = self._dtype or tensor.dtype
+        is_narrow = tensor.is_floating_point() and tensor.dtype.itemsize < dtype.itemsize
+        return tensor.to(dtype) if is_narrow else tensor
 
     def _standardizes_a_weight(self, call: Call) -> bool:
         """Such a call sees no sample. With a fixed variance, the activations would fade away."""
@@ -126,8 +142,9 @@ class Stillness(FunctionMode):
     def _normalize(self, call: Call) -> Tensor:
         """With a mean of zero and one fixed variance, so that no sample affects another."""
         x = call.input
+        self.seen.running.update(map(storage_key, call.running))
         owners = (id(base(t)) for t in (call.running_mean, call.weight) if t is not None)
-        layer = next((owner for owner in owners if owner in self._owned), None), x.shape[1]
+        layer = next((self._owned[owner] for owner in owners if owner in self._owned), None)
         if x.numel() == 0:
             return x.clone()
         dtype = torch.promote_types(x.dtype, torch.float32)
@@ -135,11 +152,12 @@ class Stillness(FunctionMode):
             mean = x.detach().mean([0, *range(2, x.dim())], dtype=dtype)
             square = torch.linalg.vector_norm(x.detach(), dtype=dtype).square() / x.numel()
         # A call without a layer may fold the rows into its channels, so their number is no key.
-        scale = self._scales.setdefault(layer[0] or x.dim(), square + (square == 0))
-        self._calls[layer] += 1
-        self.statistics[(*layer, self._calls[layer])] = Statistics(
-            x.numel() // len(mean), mean, square
-        )
+        key = -x.dim() if layer is None else layer
+        scale = self._scales.setdefault(key, square + (square == 0))
+        moments = torch.cat([mean * (scale * len(mean)).rsqrt(), (square / scale)[None]])
+        self._calls[layer, len(mean)] += 1
+        place = layer, len(mean), self._calls[layer, len(mean)]
+        self.seen.statistics[place] = Statistics(x.numel() // len(mean), moments)
         return _scaled(call, (scale.to(mean) + call.eps).rsqrt())
 
 

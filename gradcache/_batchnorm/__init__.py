@@ -64,7 +64,7 @@ class ExactBatchNorm:
 
     def encode(self, start: Snapshot) -> None:
         tower = self._tower
-        if len(tower.read_all(self._kept)) > 1 or self._ranks.communicator:
+        if len(tower.read_all(start)) > 1 or self._ranks.communicator:
             refuse_out_of_reach(tower.modules)
             training = torch.set_grad_enabled
             with self._eagerly(), torch.inference_mode(False), training(tower.is_training):
@@ -80,7 +80,8 @@ class ExactBatchNorm:
             self._plain.encode(start)
 
     def _new_calls(self) -> CallTable:
-        return CallTable(self._tower.encoder, self._ranks.communicator, self._is_local)
+        tower, group = self._tower, self._ranks.communicator
+        return CallTable(tower.encoder, group, self._is_local, tower.constant_norms)
 
     def _start_over(self, start: Snapshot, random: RandomState) -> CallTable:
         start.restore()

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import FrameType
 from typing import Any
 
@@ -39,7 +39,11 @@ class CallTable(dict[tuple[Layer, int], Statistics]):
     """A tower's calls, by layer and by how often that layer was called before."""
 
     def __init__(
-        self, encoder: Encoder, group: Communicator | None, is_local: dict[int, bool]
+        self,
+        encoder: Encoder,
+        group: Communicator | None,
+        is_local: dict[int, bool],
+        constant: Container[tuple[int | None, int, int]],
     ) -> None:
         super().__init__()
         self.group, self._model, inventory = group, encoder.model, encoder.inventory
@@ -52,11 +56,13 @@ class CallTable(dict[tuple[Layer, int], Statistics]):
         self._subclass_widths = {
             m.num_features for m in norms if not type(m).forward.__module__.startswith("torch.")
         }
+        self._constant = constant  # The calls that the audit has found to see no sample.
         self._is_local = is_local  # The answers of `is_local` so far, which outlive a new start.
 
     def __missing__(self, key: tuple[Layer, int]) -> Statistics:
         (number, channels), call = key
         self[key] = Statistics(f"BatchNorm {number} ({channels} channels), call {call}", self.group)
+        self[key].is_constant = (number, channels, call) in self._constant
         return self[key]
 
     def note_size(self, call: Call) -> None:
@@ -135,6 +141,7 @@ class Intercept(FunctionMode):
         if call is None or stats is None:
             return self.other(func, args, kwargs)
         stats.needs_gradient |= call.input.requires_grad
+        stats.size_of_one = call.input.numel() // max(call.input.shape[1], 1)
         self._calls.note_size(call)
         return self.batch_norm(stats, call)
 

@@ -126,6 +126,8 @@ class Statistics:
 
     def __init__(self, name: str = "", group: Communicator | None = None) -> None:
         self.name = name  # The same on every rank.
+        self.is_constant = False  # Whether its input is the same for every micro-batch.
+        self.size_of_one = 0  # The values for each channel in one micro-batch.
         self._group = group
         self.moments: Moments | None = None  # The batch's, once pooled.
         self.own: Moments | None = None  # This process's share of them.
@@ -230,6 +232,8 @@ class Statistics:
     def update_running_statistics(self, call: Call) -> None:
         assert self.moments is not None
         size, mean, variance = self.moments
+        if self.is_constant:  # The whole batch would have one copy of this input, not many.
+            size = self.size_of_one
         unbiased = variance * (size / max(size - 1, 1))
         for running, value in ((call.running_mean, mean), (call.running_var, unbiased)):
             if running is not None and size:

@@ -1,29 +1,32 @@
 """The cache: it joins the micro-batches' outputs, and hands each its share of the gradient."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradcache import _tree
 from gradcache._cache.column import Column
-from gradcache._cache.constant import Constant
-from gradcache._cache.items import differences, is_foreign, pruned
 from gradcache._cache.layout import Layout
+from gradcache._cache.outputs import (
+    Constant,
+    by_name,
+    differences,
+    is_foreign,
+    is_within,
+    placeholder,
+)
 from gradcache._cache.replay_check import ReplayCheck, mismatch
-from gradcache._cache.withheld import stand_in
 from gradcache._errors import GradCacheError, InexactError, UsageError
 from gradcache._model.graphs import Graph
 from gradcache._torch.modules import buffers_of
 from gradcache._torch.tensors import is_dense, is_freed
 from gradcache._tree import Flat
 
-T = TypeVar("T")
 Share = tuple[list[Tensor], list[Tensor]]  # Outputs to backpropagate from, and their gradients.
-_FREED = "{name} is a parameter that sharding has freed. Return its `.clone()`."
 _FOREIGN = (
     "{name} is a {kind}, which cannot be joined. Return its tensors in a tuple, mapping or "
     "dataclass (with `forward=` if need be), and build it in the loss."
@@ -31,7 +34,7 @@ _FOREIGN = (
 
 
 class Cache:
-    """One tower's outputs without their graphs, and later their gradient.
+    """One tower's outputs without their graphs, by name, and later their gradient.
 
     A part of the output that cannot be joined is withheld: the cache lets go of it, and only a loss
     that reads it is refused.
@@ -45,73 +48,78 @@ class Cache:
     def __init__(
         self, name: str, modules: list[nn.Module], expected: int, check: ReplayCheck, fills: bool
     ) -> None:
-        self._name, self._modules, self._expected = name, modules, expected
+        self.name, self._modules, self._expected = name, modules, expected
         self._check, self._fills = check, fills
         self.clear()
 
     def clear(self) -> None:
-        self.columns: dict[int, Column] = {}  # The tensors, by their position among the items.
-        self.structure: _tree.Node | None = None
-        self.refusals: dict[str, GradCacheError] = {}  # For the withheld parts, by name.
-        self._constants: dict[int, Constant] = {}  # The other items.
-        self._withheld_tensors: set[str] = set()
+        self.columns: dict[str, Column] = {}  # The tensors.
+        self.refusals: dict[str, GradCacheError] = {}  # For the parts that are withheld.
+        self._constants: dict[str, Constant] = {}  # The other items.
+        self._structure: _tree.Node | None = None
+        self._names: list[str] = []
+        self._tensors: set[str] = set()  # The names of the tensors, even if they are withheld.
         self._count = 0
 
     def add(self, outputs: Flat) -> None:
         """Objects that cannot be joined are taken out of `outputs`, which may be kept for long."""
         if self._count == 0:
             self._begin(outputs)
-        while self._count and (found := self._difference(outputs)):
-            self.withhold(found[0], self._varies(found[1]))
-        items = self.view(outputs).items
-        for column, item in [(column, items[place]) for place, column in self.columns.items()]:
+        items = self.named(outputs)
+        for name, problem in list(self._differences(outputs, items)):
+            self.withhold(name, self._varies(problem))
+        for name, column in list(self.columns.items()):
             try:
-                column.add(item)
+                column.add(items[name])
             except UsageError as error:
-                self.withhold(column.name, error)
-        if self.refusals:
-            for position, name in enumerate(_tree.paths(outputs.structure, self._name)):
-                if name in self.refusals and not isinstance(outputs.items[position], Tensor):
-                    outputs.items[position] = None
+                self.withhold(name, error)
+        for position, name in enumerate(items if self.refusals else ()):
+            if name in self.refusals and not isinstance(items[name], Tensor):
+                outputs.items[position] = None
         self._count += 1
 
     def _begin(self, outputs: Flat) -> None:
-        items, self.structure = outputs
+        items, self._structure = outputs
+        self._names = _tree.paths(self._structure, self.name)
         buffers = set(map(id, buffers_of(self._modules)))
         has_several = sum(isinstance(item, Tensor) and item.requires_grad for item in items) > 1
         graph = Graph(items if has_several else [], since=0)
         is_cheap = self._expected == 1 or not torch.is_grad_enabled()  # To keep an object alive.
-        for position, name in enumerate(_tree.paths(self.structure, self._name)):
-            item = items[position]
-            if is_dense(item) and is_freed(item):  # Not withheld, as the audit could not read it.
-                raise UsageError(_FREED.format(name=name))
+        for name, item in zip(self._names, items, strict=True):
+            if is_dense(item) and is_freed(item):
+                raise freed(name)
+            self._tensors.update([name] * isinstance(item, Tensor))
+            if self._is_withheld(name):
+                continue
             with self.withholding(name):
                 if isinstance(item, Tensor):
                     facts = id(item) in buffers, graph.feeds_another(item)
-                    self.columns[position] = Column(name, item, self._expected, *facts)
+                    self.columns[name] = Column(name, item, self._expected, *facts)
                 elif is_foreign(item):
                     raise UsageError(_FOREIGN.format(name=name, kind=type(item).__name__))
                 else:
-                    self._constants[position] = Constant(name, item, is_kept=is_cheap)
+                    self._constants[name] = Constant(item, is_kept=is_cheap)
 
-    def view(self, outputs: Flat) -> Flat:
-        """A call's output without the withheld parts. Its items have the cache's positions."""
-        return pruned(outputs, self._name, self.refusals) if self.refusals else outputs
+    def named(self, outputs: Flat) -> dict[str, Any]:
+        if outputs.structure != self._structure:
+            return by_name(outputs, self.name)
+        return dict(zip(self._names, outputs.items, strict=True))
 
-    def _difference(self, outputs: Flat, with_objects: bool = True) -> tuple[str, str] | None:
+    def _differences(
+        self, outputs: Flat, items: Mapping[str, Any], with_objects: bool = True
+    ) -> Iterator[tuple[str, str]]:
         """Where and how an output differs from the first, in anything but its tensors' values."""
-        items, structure = self.view(outputs)
-        if structure != self.structure:
-            name, how = next(differences(structure, self.structure, self._name))
-            return name, f"the structure is {how}"
-        for position, column in self.columns.items():
-            if not isinstance(item := items[position], Tensor):
-                return column.name, f"{column.name} is a {type(item).__name__}, not a tensor"
-        for position, constant in self._constants.items():
-            problem = constant.difference(items[position])
-            if problem and (with_objects or not constant.is_object):
-                return constant.name, problem
-        return None
+        if outputs.structure != self._structure:
+            for name, how in differences(outputs.structure, self._structure, self.name):
+                if not self._is_withheld(name):
+                    yield name, f"the structure is {how}"
+        for name in self.columns:
+            if name in items and not isinstance(items[name], Tensor):
+                yield name, f"{name} is a {type(items[name]).__name__}, not a tensor"
+        for name, constant in self._constants.items():
+            is_compared = name in items and (with_objects or constant.is_plain)
+            if is_compared and (how := constant.difference(items[name])):
+                yield name, f"{name} {how}"
 
     def _varies(self, problem: str) -> UsageError:
         return UsageError(
@@ -120,20 +128,17 @@ class Cache:
             "sample, with `forward=`, and keep the rest the same in every micro-batch."
         )
 
+    def _is_withheld(self, name: str) -> bool:
+        return any(is_within(name, part) for part in self.refusals)
+
     def withhold(self, name: str, refusal: GradCacheError) -> None:
         """Let go of an item or a container. A loss that reads it gets this error."""
-        if name == self._name:  # It is all that the loss could read.
+        if name == self.name:  # It is all that the loss could read.
             raise refusal
-        if name in self.refusals:
-            return
-        self.refusals[name] = copy(refusal)  # Its traceback would hold the call's outputs.
-        self._withheld_tensors.update(c.name for c in self.columns.values() if c.name == name)
-        positions = list(range(len(_tree.paths(self.structure, self._name))))
-        before, self.structure = self.view(Flat(positions, self.structure))
-        self.columns, self._constants = (
-            _moved(self.columns, before),
-            _moved(self._constants, before),
-        )
+        self.refusals.setdefault(name, copy(refusal))  # Its traceback would hold a call's outputs.
+        for table in (self.columns, self._constants):
+            for key in [key for key in table if is_within(key, name)]:
+                del table[key]
 
     @contextmanager
     def withholding(self, name: str) -> Iterator[None]:
@@ -143,24 +148,23 @@ class Cache:
         except UsageError as error:
             self.withhold(name, error)
 
-    def join(self, layouts: Mapping[int, Layout]) -> Any:
+    def join(self, layouts: Mapping[str, Layout]) -> Any:
         """The output of the full batch, with a graph that ends at the cache."""
-        return self.assemble({p: self.columns[p].join(layout) for p, layout in layouts.items()})
-
-    def assemble(self, tensors: Mapping[int, Tensor]) -> Any:
-        """An output with these tensors at their positions, and stand-ins for withheld parts."""
-        for constant in list(self._constants.values()):
+        for name, constant in list(self._constants.items()):
             if constant.is_gone:
-                self.withhold(constant.name, self._varies(constant.novelty))
-        items = {place: constant.get() for place, constant in self._constants.items()} | dict(
-            tensors
-        )
-        for place, name in enumerate(
-            _tree.paths(self.structure, self._name) if self.refusals else ()
-        ):
-            if name in self.refusals:
-                items[place] = stand_in(self.refusals[name], name in self._withheld_tensors)
-        return _tree.unflatten([items[position] for position in sorted(items)], self.structure)
+                self.withhold(name, self._varies(f"{name} is a new {constant.kind.__name__}"))
+        return self._assemble(self._structure, self.name, layouts)
+
+    def _assemble(self, node: _tree.Node | None, name: str, layouts: Mapping[str, Layout]) -> Any:
+        if name in self.refusals:
+            return placeholder(self.refusals[name], name in self._tensors)
+        if name in self.columns:
+            return self.columns[name].join(layouts[name])
+        if node is None:
+            return self._constants[name].get()
+        names = (_tree.child_path(name, node.kind, key) for key in node.keys)
+        parts = [self._assemble(*each, layouts) for each in zip(node.children, names, strict=True)]
+        return _tree.build(node.kind, node.keys, parts)
 
     @property
     def has_gradient(self) -> bool:
@@ -168,23 +172,13 @@ class Cache:
 
     def share(self, index: int, outputs: Flat, fill: bool = False) -> Share:
         """The outputs of one micro-batch that the loss depends on, and their gradients."""
-        roots, grads, items = [], [], self.view(outputs).items
-        for position, column in self.columns.items():
-            if column.grad is not None and (root := items[position]).requires_grad:
+        roots, grads, items = [], [], self.named(outputs)
+        for name, column in self.columns.items():
+            if column.grad is not None and (root := items[name]).requires_grad:
                 share = column.share(index)
                 if share is not None or fill or self._fills:
                     roots.append(root)
                     grads.append(torch.zeros_like(root) if share is None else share)
-        return roots, grads
-
-    def shares_at(self, index: int, edges: Flat) -> tuple[list[Any], list[Tensor]]:
-        """As `share` with `fill`, for an output whose items are edges into a graph, or None."""
-        roots, grads, items = [], [], self.view(edges).items
-        for position, column in self.columns.items():
-            if column.grad is not None and items[position] is not None:
-                share = column.share(index)
-                roots.append(items[position])
-                grads.append(torch.zeros_like(column.piece(index)) if share is None else share)
         return roots, grads
 
     def zero_share(self, outputs: Flat) -> Share:
@@ -194,13 +188,12 @@ class Cache:
 
     def compare(self, index: int, outputs: Flat) -> None:
         """Hand a replay's outputs to the replay check, if the loss depends on them."""
-        if found := self._difference(outputs, with_objects=False):  # Each call may make new ones.
-            raise mismatch(index, found[1])
-        if self._check.is_enabled:
-            items = self.view(outputs).items
-            for position, column in self.columns.items():
-                if column.grad is not None:
-                    self._check.compare(column, index, items[position])
+        items = self.named(outputs)
+        for _, problem in self._differences(outputs, items, with_objects=False):
+            raise mismatch(index, problem)
+        for name, column in self.columns.items() if self._check.is_enabled else ():
+            if column.grad is not None:
+                self._check.compare(column, index, items[name])
 
     def expect_equal_replays(self) -> None:
         """Note that the model has repeated a call to the bit."""
@@ -208,23 +201,17 @@ class Cache:
 
     def agrees(self, index: int, outputs: Flat) -> bool:
         """Whether all of a call's outputs are the cached ones. This waits for the device."""
-        if self._difference(outputs):
+        items, check = self.named(outputs), ReplayCheck(self._check.precision, is_enabled=True)
+        if any(self._differences(outputs, items)):
             return False
-        check = ReplayCheck(self._check.precision, is_enabled=True)
-        items = self.view(outputs).items
         try:
-            for position, column in self.columns.items():
-                check.compare(column, index, items[position])
+            for name, column in self.columns.items():
+                check.compare(column, index, items[name])
             check.conclude()
         except InexactError:
             return False
         return True
 
 
-def _moved(items: dict[int, T], before: list[int | None]) -> dict[int, T]:
-    """`before` has the old position of each item that is left."""
-    return {new: items[old] for new, old in enumerate(before) if old in items}
-
-
-def columns_of(caches: Sequence[Cache]) -> list[Column]:
-    return [column for cache in caches for column in cache.columns.values()]
+def freed(name: str) -> UsageError:
+    return UsageError(f"{name} is a parameter that sharding has freed. Return its `.clone()`.")

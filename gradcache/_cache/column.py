@@ -102,12 +102,8 @@ class Column:
     def joined_values(self) -> Tensor:
         if self.layout.is_shared:
             pieces = [self.piece(0).clone()]
-        elif self.layout.kind == "sum" or self.layout.dim or len({s[1:] for s in self.shapes}) > 1:
-            pieces = (
-                [piece.clone() for piece in self.pieces()]
-                if len(self.shapes) == 1
-                else self.pieces()
-            )
+        elif self.layout != Layout() or len({shape[1:] for shape in self.shapes}) > 1:
+            pieces = self.pieces() if len(self.shapes) > 1 else [self.piece(0).clone()]
         else:
             rows = self.values().view(sum(self.rows), *self.shapes[0][1:])
             # A loss that only reads the rows then costs no second copy. Not on CUDA, where a copy
@@ -119,7 +115,7 @@ class Column:
         self.was_differentiated = True
 
     def add_gradient(self, grad: Tensor) -> None:
-        if self.layout.is_stand_in:
+        if self.layout.is_placeholder and grad.numel() > self._ends[-1]:
             padding = self.layout.padding_of(grad.to_dense(), self.shapes)
             if padding.nan_to_num(0, 0, 0).any():
                 raise InexactError(

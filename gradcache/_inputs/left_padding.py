@@ -1,11 +1,9 @@
 """Packs a stream from `split(tokens=...)` again, this time without its left padding.
 
 Trimming on the left shifts the tokens, which changes the result of some models. So `split` leaves
-that padding, and a step trims it once the audit has compared the calls that `trials` makes up.
+that padding, and a step trims it once the audit has shown that this changes nothing.
 """
 
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,13 +26,11 @@ class LeftPadded:
         found = list(encodings.find(batch))
         self._trims = [Trim.of(each, encodings.is_left_padded(each)) for each in found]
         self._widths = [each[MASK].shape[1] for each in found]
-        self.width = max(self._widths)
         # For each encoding, the entries that would lose columns on the left.
         self.trimmed = tuple(
             tuple(trim.keys) if trim.is_left and trim.lengths.min() < width else ()
             for trim, width in zip(self._trims, self._widths, strict=True)
         )
-        self.kind = self.trimmed, tuple(frozenset(encoding) for encoding in found)
 
     @staticmethod
     def of(reader: Reader) -> "LeftPadded | None":
@@ -76,29 +72,6 @@ class LeftPadded:
     def repacked(self) -> list[Any]:
         return packing.repack(self._batch, self._budget, self._trims)
 
-    def trials(self) -> list[tuple[int, int]]:
-        """Pairs of a row and the most columns to trim from it.
-
-        A short, a middling and a long row lose all their padding, as the longest of a micro-batch
-        does. One also loses a single column, as a model that works in blocks misses some shifts.
-        """
-        tried: dict[tuple[int, int], None] = {}
-        for trim, width, keys in zip(self._trims, self._widths, self.trimmed, strict=True):
-            if keys:
-                padded = trim.lengths.argsort(stable=True)[: int((trim.lengths < width).sum())]
-                chosen = padded[[0, len(padded) // 2, -1]].tolist()
-                tried |= dict.fromkeys([*((row, self.width) for row in chosen), (chosen[0], 1)])
-        return list(tried)
-
-    def row(self, row: int, most_trimmed: int = 0) -> Any:
-        """One row, without up to this many columns of its left padding.
-
-        It is there twice if the budget allows, as a model with a `squeeze()` fails on single rows.
-        """
-        count = 2 if self._budget.rows != 1 and self._budget.tokens >= 2 * sum(self._widths) else 1
-        (few,) = rows.cut(self._batch, len(self._trims[0].lengths), [count], [row] * count)
-        return encodings.rewritten(few, partial(_trim, row, most_trimmed, iter(self._trims)))
-
 
 def _numbered(encoding: Encoding) -> Encoding:
     if not encodings.is_left_padded(encoding):
@@ -106,11 +79,3 @@ def _numbered(encoding: Encoding) -> Encoding:
     mask = encoding[MASK]
     columns = torch.arange(mask.shape[1], device=mask.device)
     return {**encoding, positions.KEY: columns.expand(mask.shape)}
-
-
-def _trim(row: int, most: int, trims: Iterator[Trim], encoding: Encoding) -> Encoding:
-    trim, trimmed = next(trims), dict(encoding)
-    width = max(int(trim.lengths[row]), encoding[MASK].shape[1] - most)
-    for key in (key for key in trim.keys if trim.is_left and key in encoding):
-        trimmed[key], _ = trim.apply(encoding[key], encodings.token_dim(encoding, key), width)
-    return trimmed

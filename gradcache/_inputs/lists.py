@@ -135,7 +135,8 @@ def doubt(value: Any, rows: int, path: str = "batch") -> tuple[bool, str] | None
         }
         if len(forms) == 1:
             is_likely = is_array(value[0]) and (len(value) > _FEW or len(value) == rows == _FEW)
-            return is_likely, f"{_two_readings(value, path)} It was cut as views. {_REMEDY}"
+            taken = "" if is_likely else " It was cut as views."
+            return is_likely, f"{_two_readings(value, path)}{taken} {_REMEDY}"
     found = (
         doubt(child, rows, _tree.child_path(path, type(value), key))
         for key, child in zip(*contents, strict=True)
@@ -151,3 +152,29 @@ def _two_readings(value: Any, path: str) -> str:
     first = value[0]
     kind = f"of shape {tuple(first.shape)}" if is_array(first) else f"as {type(first).__name__}s"
     return f"{path} could be {len(value)} samples {kind}, or {len(value)} views of a batch."
+
+
+def has_lists_of_samples(batch: Any) -> bool:
+    """Whether its inner lists are as long as its other tensors, and hold some tensor that is not."""
+    marked, is_shown = as_samples(batch), False
+    parts = _tree.flatten(marked, lambda part: type(part) is Samples).items
+    sizes = {part.shape[0] for part in parts if is_array(part)}
+    sizes = sizes - {1} or sizes
+    for part in (part for part in parts if type(part) is Samples):
+        if (inner := leading_sizes(part)) and sizes != {len(part)}:
+            return False
+        is_shown |= bool(inner - sizes)
+    return is_shown
+
+
+def as_samples(batch: Any) -> Any:
+    items, structure = _tree.flatten(batch)
+    return _tree.unflatten(items, _lists_as_samples(structure))
+
+
+def _lists_as_samples(node: _tree.Node | None, is_root: bool = True) -> _tree.Node | None:
+    if node is None:
+        return None
+    if node.kind is list and not is_root:
+        return node._replace(kind=Samples)
+    return node._replace(children=tuple(_lists_as_samples(x, False) for x in node.children))

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._errors import UsageError
-from gradcache._inputs import subclasses
+from gradcache._inputs import rows, subclasses
 from gradcache._inputs.aliases import refuse_write_to_shared_memory
+from gradcache._inputs.collating import Collation, iterate
 from gradcache._inputs.packing import Origin, Packed, origin_of, receive, untrimmed
 from gradcache._inputs.refills import without_refills
 from gradcache._inputs.storages import unshared
@@ -35,6 +36,7 @@ class MicroBatch:
         self._residence, self.files = residence, files_of(flat.items)  # As `group` makes them.
         self._stream, self.index, self.structure = stream, index, flat.structure
         self.drawn: RandomState | None = None  # Where a loader left the generators after it.
+        self.is_released = False
         self._hold(flat.items, origins)
 
     def _hold(self, items: list[Any], origins: dict[int, Origin]) -> None:
@@ -51,6 +53,14 @@ class MicroBatch:
     def rows(self) -> int | None:
         """The largest leading size among its tensors."""
         return max((shape[0] for shape in self.shapes if shape), default=None)
+
+    def count(self, dim: int = 0) -> int:
+        """Its samples, as far as they show."""
+        if self.origins:
+            return len(next(iter(self.origins.values())).rows)
+        if self.is_released:
+            return self.rows or 1
+        return rows.count_or_largest(_tree.unflatten(self.peek(), self.structure), dim)
 
     def load(self) -> list[Any]:
         """Its items, fetched from the stash if they wait there."""
@@ -113,6 +123,7 @@ class MicroBatch:
 
     def release(self) -> None:
         self._items, self._labels, self.files = [], {}, set()
+        self.is_released = True
 
 
 class Reader:
@@ -128,12 +139,14 @@ class Reader:
         self.is_in_memory = isinstance(source, (list, tuple, range))
         self.is_in_order = getattr(source, "is_in_order", False)  # As `split` by rows says.
         self.doubt: str | None = getattr(source, "doubt", None)  # About how `split` read a list.
+        self.collation: Collation | None = getattr(source, "collation", None)
         self._length, self._residence = length_hint(source), Residence()
         if isinstance(destination := getattr(source, "destination", None), Destination):
             destination.follow(stash)
         if cudagraphs.in_use() and self.is_in_memory:
             source = cudagraphs.rescue_inputs(source)
         self._source, self._stash, self._has_device = source, stash, has_device
+        self.is_done = False  # Whether it has been read to its end.
         self._unread: Iterator[Any] | None = None
 
     def __length_hint__(self) -> int:
@@ -168,13 +181,16 @@ class Reader:
 
     def _read_next(self, put_away: bool) -> bool:
         if self._unread is None:
-            source = without_refills(self._source) if put_away else self._source
+            source, collation = iterate(self._source)
+            self.collation = self.collation or collation
+            source = without_refills(source) if put_away else source
             self._unread = iter(source) if self.is_in_memory else unshared(source)
         for given in self._unread:
             batch = self._record(given)
             if put_away:
                 batch.put_away(self._stash, self._has_device)
             return True
+        self.is_done = True
         return False
 
     def _record(self, given: Any) -> MicroBatch:

@@ -1,6 +1,7 @@
 """Which parts of a nested batch hold one entry for each sample, and how to cut and join them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -37,6 +38,15 @@ def count(batch: Any) -> int:
     if rows == 0:
         raise UsageError("split() got a batch with no rows. Skip empty batches.")
     return rows
+
+
+def count_or_largest(batch: Any, dim: int = 0) -> int:
+    """As `count`, for any batch: failing that, the largest size of its tensors on `dim`."""
+    if not dim:
+        with suppress(UsageError):
+            return count(lists.as_samples(batch) if lists.has_lists_of_samples(batch) else batch)
+    shapes = (x.shape for x in _tree.flatten(batch).items if isinstance(x, Tensor))
+    return max((shape[dim] for shape in shapes if len(shape) > dim), default=1)
 
 
 def cut(batch: Any, rows: int, sizes: Sequence[int], order: list[int] | None = None) -> list[Any]:
@@ -168,8 +178,10 @@ class _Cutter:
         if size not in (self._rows, 1):
             raise UsageError(
                 f"Leading sizes disagree: {path} has {size} entries, but the batch has "
-                f"{self._rows} rows. If samples have different numbers of entries, {COLLATE} If "
-                "it is the same for all samples, pass it to the model in `forward=`."
+                f"{self._rows} rows. Parts with different numbers of rows, such as queries and "
+                "their passages, can be towers: `step((model, model), (split(queries, 2), "
+                f"split(passages, 6)), loss_fn)`. Or {COLLATE} If it is the same for all samples, "
+                "pass it to the model in `forward=`."
             )
         return size == self._rows
 

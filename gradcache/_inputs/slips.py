@@ -1,16 +1,17 @@
-"""Things that are passed as `batches` by mistake, and that could also be micro-batches.
+"""Things that are passed as `batches` by mistake.
 
-What could work is never refused: it gets a warning, or an explanation once the step has failed.
+What could be read in two ways is refused. Other mistakes are explained once the step has failed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from gradcache._errors import UsageError, warn
+from gradcache import _tree
+from gradcache._errors import UsageError
 from gradcache._inputs.arrays import is_array
 from gradcache._inputs.splitting import AutoSplit, MicroBatches
 from gradcache._torch.tensors import base
@@ -27,19 +28,16 @@ _SAMPLES = (
     "{name} is a data set, so each sample was taken for one micro-batch. Pass "
     "`gradcache.split(dataset, size, collate=default_collate)`, or a DataLoader."
 )
-ZIPPED = "Pass the streams side by side, as in `(split(x, 2), split(y, 2))`, and do not zip them."
 
 
 def check_stream(batches: Any, name: str) -> None:
     if type(batches) in (tuple, list) and len(batches) > 0:
-        if isinstance(batches[0], AutoSplit) or isinstance(batches[-1], AutoSplit):
+        if _are_streams(batches, (MicroBatches, AutoSplit)):
             raise UsageError(_STREAMS.format(name=name, count=len(batches)))
-        if _are_streams(batches, (MicroBatches,)):
-            warn(_STREAMS.format(name=name, count=len(batches)))
-        elif _are_few_tensors(batches) and _is_one_tensor_repeated(batches):
-            warn(_PARTS.format(name=name, count=len(batches)))
+        if _are_few_tensors(batches) and _is_one_tensor_repeated(batches):
+            raise UsageError(_PARTS.format(name=name, count=len(batches)))
     elif isinstance(batches, TensorDataset):
-        warn(_SAMPLES.format(name=name))
+        raise UsageError(_SAMPLES.format(name=name))
 
 
 def explain_failure(batches: Any, name: str) -> str | None:
@@ -74,21 +72,56 @@ def _are_few_tensors(batches: Any) -> bool:
     )
 
 
-def refuse_zipped_streams(batches: Any) -> None:
-    """With two towers, `zip` of two streams of two micro-batches has the form of two streams."""
-    sources: list[Any] = []
-    if type(batches) is zip:
-        with suppress(TypeError, LookupError):  # Only an iterator over a list tells its list.
-            sources = [each.__reduce__()[1][0] for each in batches.__reduce__()[1]]
-    if len(sources) > 1 and all(isinstance(source, MicroBatches) for source in sources):
-        raise UsageError(f"With towers, `batches` must hold one stream for each. {ZIPPED}")
+def refuse_zipped_streams(given: Any, streams: list[Any], sources: list[Any]) -> None:
+    """With two towers, two streams of two micro-batches have the form of two zipped micro-batches.
 
-
-def warn_of_zipped_streams(streams: list[Any]) -> None:
-    """Once they are in a list, only their memory shows it: each tensor's rows run across them."""
+    `streams` are the items of `given`, and `sources` what it zips, if it is a `zip`.
+    """
     is_square = all(type(each) in (tuple, list) and len(each) == len(streams) for each in streams)
-    if is_square and all(isinstance(x, Tensor) for each in streams for x in each):
-        bases = [tuple(id(base(x)) for x in each) for each in streams]
-        is_cut = streams[0][0] is not streams[-1][0] and base(streams[0][0]) is not streams[0][0]
-        if is_cut and len(set(bases)) == 1 and len(set(bases[0])) > 1:
-            warn(f"`batches` looks like zipped micro-batches, and was taken for streams. {ZIPPED}")
+    if len(streams) < 2 or not is_square:
+        return
+    across, down = streams, list(zip(*streams, strict=True))
+    if sources or (type(given) is tuple and all(type(each) is list for each in streams)):
+        # `zip(*batches)` takes micro-batches apart, and those are no loaders or streams.
+        is_zipped = not all(map(_could_be_a_micro_batch, sources))
+        is_zipped |= _share(_cut_from, down) and not _share(_cut_from, across)
+    else:
+        is_zipped = not any(_share(x, across) and not _share(x, down) for x in (_cut_from, _form))
+    if is_zipped:
+        raise UsageError(
+            f"With {len(streams)} towers, `batches` could be {len(streams)} streams, or as many "
+            "zipped micro-batches. Pass a tuple with a list of micro-batches for each tower, as in "
+            "`(split(x, 2), split(y, 2))`, and do not zip them."
+        )
+
+
+def sources_of(batches: Any) -> list[Any]:
+    """What a `zip` reads from. Only an iterator over a list or a tuple tells its source."""
+    sources = list(batches.__reduce__()[1]) if type(batches) is zip else []
+    for index, iterator in enumerate(sources):
+        with suppress(TypeError, LookupError, NotImplementedError):
+            sources[index] = iterator.__reduce__()[1][0]
+    return sources
+
+
+def _could_be_a_micro_batch(source: Any) -> bool:
+    return isinstance(source, (list, tuple)) and not isinstance(source, MicroBatches)
+
+
+def _share(mark: Callable[[Tensor], Any], groups: list[Any]) -> bool:
+    """Whether the micro-batches of each group have the same marks."""
+
+    def marks(batch: Any) -> list[Any]:
+        return [mark(item) for item in _tree.flatten(batch).items if isinstance(item, Tensor)]
+
+    return all(marks(batch) == marks(group[0]) for group in groups for batch in group[1:])
+
+
+def _cut_from(tensor: Tensor) -> object:
+    whole = base(tensor)
+    is_cut = whole.shape[1:] == tensor.shape[1:] and whole.shape != tensor.shape
+    return id(whole) if is_cut else object()
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.shape[1:]

@@ -1,17 +1,17 @@
 """Ways to make micro-batches: cut a large batch, or collect a loader's small ones."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from numbers import Integral, Number
 from typing import Any, Generic, Literal, TypeVar, overload
 
-from gradcache._errors import GradCacheError, UsageError, warn
+from gradcache._errors import GradCacheError, UsageError
 from gradcache._inputs import arrays, budgets, lists, packing, rows
+from gradcache._inputs.collating import Collate, Collation, iterate
 from gradcache._inputs.collecting import Collector
 from gradcache._memory.mapped import Destination
 
 T = TypeVar("T")
-Collate = Callable[[list[Any]], Any]
 
 
 @overload
@@ -72,9 +72,9 @@ def split(
         return MicroBatches(packing.pack(batch, packing.Budget(tokens, size)), doubt=doubt)
     if collate is None:
         return MicroBatches(rows.cut(batch, total, sizes), doubt=doubt, is_in_order=True)
-    samples = [batch[span.start : span.stop] for span in arrays.spans(sizes)]
-    pieces = [collate(list(members)) for members in samples]
-    return MicroBatches(pieces, samples, collate, is_in_order=True)
+    collation = Collation(collate, keeps_all=True)
+    pieces = [collation(batch[s.start : s.stop]) for s in arrays.spans(sizes)]
+    return MicroBatches(pieces, collation, is_in_order=True)
 
 
 def _check_sizes(size: Any, tokens: Any) -> None:
@@ -120,7 +120,7 @@ def _for_each_row(texts: list[Any], total: int) -> list[list[int]]:
 def _doubt(batch: Any, total: int) -> str | None:
     is_likely, message = lists.doubt(batch, total) or (False, None)
     if message and is_likely:
-        warn(message)
+        raise UsageError(message)
     return message
 
 
@@ -128,7 +128,7 @@ class MicroBatches(list[Any]):
     """One batch's micro-batches. By its type, two of them do not pass for two streams.
 
     Attributes:
-        samples: For each micro-batch, the samples that `collate` made it from. None without that.
+        collation: The samples that they were collated from, if those are known.
         doubt: A message about a list that was cut as views and could be samples, if there is one.
         is_in_order: Whether the rows are known to be in the batch's own order.
         destination: Where a step tells `group` its `offload=` directory. None for `split`.
@@ -139,15 +139,13 @@ class MicroBatches(list[Any]):
     def __init__(
         self,
         pieces: Iterable[Any] = (),
-        samples: list[list[Any]] | None = None,
-        collate: Collate | None = None,
+        collation: Collation | None = None,
         *,
         doubt: str | None = None,
         is_in_order: bool = False,
     ) -> None:
         super().__init__(pieces)
-        self.samples, self.collate = samples, collate
-        self.doubt, self.is_in_order = doubt, is_in_order
+        self.collation, self.doubt, self.is_in_order = collation, doubt, is_in_order
 
 
 class AutoSplit:
@@ -199,17 +197,18 @@ class _Groups(Generic[T]):
         self._collector = Collector()
 
     def __iter__(self) -> Iterator[list[T]]:
-        batches = iter(self._loader)
+        batches, collation = iterate(self._loader)
         # A name for the group would keep it alive while the next one is read.
-        while len((held := [self._read(batches)])[0]) >= self._shortest:
+        while len((held := [self._read(batches, collation)])[0]) >= self._shortest:
             yield held.pop()
 
-    def _read(self, batches: Iterator[T]) -> list[T]:
+    def _read(self, batches: Iterator[T], collation: Collation | None) -> list[T]:
         """All of a group is read at once, so the loader's random draws come before the model's."""
         members = islice(batches, self._count)
         if isinstance(self._loader, (list, tuple, range)):  # They are in memory anyway.
             return MicroBatches(members)
         collected = MicroBatches(self._collector.collect(members))
+        collected.collation = collation and collation.split_off(len(collected))
         collected.destination = self._collector.destination
         return collected
 

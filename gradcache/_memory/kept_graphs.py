@@ -89,6 +89,7 @@ class KeptGraphs:
                 self._sizes[exact_kind] = max(self._measure(key, roots), grown)
                 if self._writes_weights():
                     self._limit = None
+                    self._kept.clear()
             size = self._sizes[kind] = self._sizes[exact_kind]
             self.largest = max(self.largest, size)
             self._density = size / self._elements if self._elements else 0.0

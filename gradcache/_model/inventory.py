@@ -3,7 +3,8 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -31,9 +32,8 @@ class Inventory:
         self.names: set[str] = set()  # The names that code outside torch mentions.
         self.containers: list[Any] = []  # Lists and dictionaries.
         self.namespaces: list[dict[str, Any]] = []  # The attributes of other objects than modules.
-        self.cells: list[types.CellType] = []  # The variables of closures.
-        self.globals: list[tuple[dict[str, Any], str]] = []  # Those that code names.
         self.switches: list[Any] = []  # Code and booleans, which decide the way through a forward.
+        self._functions: list[types.FunctionType] = []
         self._depths: dict[int, tuple[int, Any]] = {}
         for root in roots:
             self._visit(root, _DEPTH)
@@ -50,6 +50,15 @@ class Inventory:
             *replicas,
             *(tensor.device for tensor in (*self.weights, *buffers_of(self.modules))),
         }
+
+    @property
+    def tables(self) -> list[Any]:
+        """The dictionaries and lists in which a forward or a hook could leave a value."""
+        return [*map(vars, self.modules), *self.containers, *self.namespaces]
+
+    def variables(self) -> dict[str, Any]:
+        """The present values of the global and nonlocal variables that its code names."""
+        return {name: value for each in self._functions for name, value in variables_of(each)}
 
     def _visit(self, value: Any, depth: int) -> None:
         if type(value) in weakref.ProxyTypes:  # It passes for its target, but cannot be hashed.
@@ -82,7 +91,9 @@ class Inventory:
             return [*contents_of(value), *_methods(type(value))]  # type: ignore[arg-type]
         if isinstance(value, types.FunctionType):
             self.switches.append(value.__code__)
-            return self._variables(value)
+            self._functions.append(value)
+            self.names.update(() if _is_torch(value) else _names(value.__code__))
+            return [*(value.__defaults__ or ()), *(each for _, each in variables_of(value))]
         if isinstance(value, types.MethodType):
             return [value.__self__, value.__func__]
         if isinstance(value, functools.partial):
@@ -97,21 +108,13 @@ class Inventory:
         attributes = list(self.namespaces[-1].values())
         return [*attributes, type(value).__call__] if callable(value) else attributes
 
-    def _variables(self, function: types.FunctionType) -> list[Any]:
-        values = list(function.__defaults__ or ())
-        for cell in function.__closure__ or ():
-            self.cells.append(cell)
-            try:
-                values.append(cell.cell_contents)
-            except ValueError:  # Not assigned yet.
-                continue
-        if not _is_torch(function):
-            names = _names(function.__code__)
-            self.names.update(names)
-            known = [name for name in names if name in function.__globals__]
-            self.globals += [(function.__globals__, name) for name in known]
-            values += [function.__globals__[name] for name in known]
-        return values
+
+def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has not been assigned yet.
+            yield name, cell.cell_contents
+    scope = {} if _is_torch(function) else function.__globals__
+    yield from ((name, scope[name]) for name in _names(function.__code__) if name in scope)
 
 
 def _target(proxy: Any) -> Any:

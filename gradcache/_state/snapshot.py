@@ -1,15 +1,16 @@
-"""The state that calling a model can change, besides its gradients, and copies of that state."""
+"""What calling a model can change, besides its gradients, and one snapshot of all that."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import is_not
+from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gradcache import _tree
-from gradcache._cleanup import finally_do
 from gradcache._model.inventory import Inventory
 from gradcache._random import Randomness
 from gradcache._state.buffers import Buffers
@@ -23,96 +24,121 @@ Modes = Mapping[nn.Module, bool]  # Whether each module is training.
 class State:
     """All modules, weights, devices and random generators of a step's towers and its loss."""
 
-    def __init__(self, inventories: list[Inventory], devices: Iterable[torch.device]) -> None:
+    def __init__(
+        self,
+        inventories: list[Inventory],
+        devices: Iterable[torch.device],
+        spares_others: bool = False,
+    ) -> None:
         devices = {*devices, *(device for each in inventories for device in each.devices)}
         self.device_types = {"cpu", *(device.type for device in devices)}
         self.modules = list({id(m): m for each in inventories for m in each.modules}.values())
         weights = dict.fromkeys(weight for each in inventories for weight in each.weights)
         self.weights = [x for x in weights if not (is_lazy(x) or x.is_inference())]
         generators = (generator for each in inventories for generator in each.generators)
-        self.random = Randomness(generators, devices, self.modules)
-        self.containers = [found for each in inventories for found in each.containers]
+        self.random = Randomness(generators, devices, self.modules, spares_others)
+        self.containers = [x for each in inventories for x in (*each.containers, *each.namespaces)]
+        self.moving_weights: dict[Tensor, None] = {}  # Those that a forward is known to write to.
+        self.moves = False  # Whether a forward is known to change any state.
+        self.snapshots: WeakSet[Snapshot] = WeakSet()
+
+    def track(self, weights: Iterable[Tensor]) -> None:
+        """Make these weights part of every snapshot. Call it before they are written to."""
+        new = [weight for weight in weights if weight not in self.moving_weights]
+        self.moving_weights |= dict.fromkeys(new)
+        for snapshot in self.snapshots if new else ():
+            snapshot.buffers.copies.include(new)
 
     @contextmanager
-    def preserved(self) -> Iterator["Preserved"]:
-        before = Preserved(self)
-        with finally_do(before.restore):
+    def preserved(self) -> Iterator["Snapshot"]:
+        before = Snapshot(self, with_containers=True)
+        try:
             yield before
-
-
-class Preserved:
-    """A snapshot, with the modules' attributes and the lists in which hooks collect tensors."""
-
-    def __init__(self, state: State) -> None:
-        self.snapshot = Snapshot(state)
-        self._attributes = {module: vars(module).copy() for module in state.modules}
-        self._hooks = [(table, set(table)) for m in state.modules for table in hook_tables(m)]
-        self._lists = [
-            (x, len(x), x[:_MOST_COPIED]) for x in state.containers if isinstance(x, list)
-        ]
-        small = (x for x in state.containers if isinstance(x, dict) and len(x) <= _MOST_COPIED)
-        self._dictionaries = [(each, each.copy()) for each in small]
-
-    def changed_modules(self) -> list[nn.Module]:
-        return [
-            module
-            for module, saved in self._attributes.items()
-            if len(vars(module)) != len(saved)
-            or any(map(is_not, vars(module).values(), saved.values()))
-        ]
-
-    def restore(self) -> None:
-        self.snapshot.restore()
-        if changed := self.changed_modules():
-            self._remove_new_hooks()
-        for module in changed:
-            saved = self._attributes[module]
-            vars(module).update(saved)
-            for name in vars(module).keys() - saved.keys():
-                del vars(module)[name]
-        for items, length, start in self._lists:
-            if _has_new_tensor(items[length:] + items[:_MOST_COPIED], start):
-                items[:] = start + items[len(start) : length]
-        for entries, saved in self._dictionaries:
-            if _has_new_tensor(list(entries.values()), saved.values()):
-                entries.clear()
-                entries.update(saved)
-
-    def _remove_new_hooks(self) -> None:
-        """A forward may install hooks once, and note that in an attribute, as Hugging Face's do.
-
-        If only the attribute were put back, the next call would install them a second time.
-        """
-        for table, before in self._hooks:
-            for key in table.keys() - before:
-                del table[key]
-
-
-def _has_new_tensor(values: list[object], before: Iterable[object]) -> bool:
-    known = set(map(id, before))
-    new = _tree.flatten([value for value in values if id(value) not in known]).items
-    return any(isinstance(item, torch.Tensor) for item in new)
+        finally:
+            before.restore()
+            before.restore_attributes()
+            before.restore_containers()
 
 
 class Snapshot:
-    """Buffers, training modes and random generators, as they are at one moment."""
+    """Buffers, moving weights, training modes and random generators at one moment.
 
-    def __init__(self, state: State) -> None:
-        self.buffers, self.random = Buffers(state.modules), state.random.capture()
-        self._modes, self._generators = _modes_of(state.modules), state.random
+    `with_containers` adds the hooks, and the lists and objects in which hooks collect tensors.
+    """
+
+    def __init__(self, state: State, with_containers: bool = False) -> None:
+        self.buffers = Buffers(state.modules, state.moving_weights)
+        self.random, self._generators = state.random.capture(), state.random
+        self._modes = _modes_of(state.modules)
+        modules, containers = (state.modules, state.containers) if with_containers else ((), ())
+        self._hooks = [(table, set(table)) for module in modules for table in hook_tables(module)]
+        self._lists = [(x, len(x), x[:_MOST_COPIED]) for x in containers if isinstance(x, list)]
+        small = (x for x in containers if isinstance(x, dict) and len(x) <= _MOST_COPIED)
+        self._dictionaries = [(each, each.copy()) for each in small]
+        state.snapshots.add(self)
 
     def restore(self) -> None:
         self.buffers.restore()
         self._generators.restore(self.random)
         _set_modes(self._modes)
 
+    def changed_modules(self) -> list[nn.Module]:
+        return [
+            module
+            for module, saved in self.buffers.attributes.items()
+            if len(vars(module)) != len(saved)
+            or any(map(is_not, vars(module).values(), saved.values()))
+        ]
+
+    def left_behind(self) -> Iterator[tuple[Any, Any, Any]]:
+        """Each dictionary with a key and its new value, and each list with its new items."""
+        attributes = ((vars(m), self.buffers.attributes[m]) for m in self.changed_modules())
+        for table, saved in (*attributes, *self._dictionaries):
+            yield from ((table, k, x) for k, x in table.items() if x is not saved.get(k))
+        for items, length, start in self._lists:
+            known = set(map(id, start))
+            new = [x for x in items[: min(length, _MOST_COPIED)] if id(x) not in known]
+            if new := new + items[length:]:
+                yield items, len(new), new
+
+    def restore_attributes(self) -> None:
+        for module in (changed := self.changed_modules()):
+            saved = self.buffers.attributes[module]
+            vars(module).update(saved)
+            for name in vars(module).keys() - saved.keys():
+                del vars(module)[name]
+        # A forward may install hooks once, and note that in an attribute, as Hugging Face's do.
+        for table, before in self._hooks if changed else ():
+            for key in table.keys() - before:
+                del table[key]
+
+    def restore_containers(self) -> None:
+        """Take new tensors out of them."""
+        for items, length, start in self._lists:
+            if _has_new_tensor(items[length:] + items[:_MOST_COPIED], start):
+                items[:] = start + items[len(start) : length]
+        for entries, saved in self._dictionaries:
+            for key in [k for k, x in entries.items() if _has_new_tensor([x], [saved.get(k)])]:
+                if key in saved:
+                    entries[key] = saved[key]
+                else:
+                    del entries[key]
+
+
+def _has_new_tensor(values: list[Any], before: Iterable[Any]) -> bool:
+    known = set(map(id, before))
+    new = [value for value in values if id(value) not in known]
+    return bool(new) and any(isinstance(item, Tensor) for item in _tree.flatten(new).items)
+
 
 @contextmanager
 def in_modes(modes: Modes) -> Iterator[None]:
     before = _modes_of(modes)
-    with finally_do(lambda: _set_modes(before)):
+    try:
         _set_modes({module: modes[module] for module in before})
         yield
+    finally:
+        _set_modes(before)
 
 
 def _modes_of(modules: Iterable[nn.Module]) -> Modes:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gradcache._errors import warn
+from gradcache._errors import OutOfMemoryError
 from gradcache._memory.room import memory_room, unreserved_bytes
 from gradcache._torch.tensors import local_part, version
 
@@ -55,11 +55,10 @@ class WideSums:
             return
         self._on_host, self._period = True, _PERIOD_ON_HOST
         if sum(sizes.values()) > memory_room():
-            self._leaves = []
-            warn(
+            raise OutOfMemoryError(
                 "There is no room, on the device or the host, for a float32 copy of the 16-bit "
-                "gradients. They are added up in 16 bits, and the error grows with the number of "
-                "micro-batches. Use fewer and larger micro-batches, or free some host memory."
+                "gradients, and in 16 bits their sum would drift. Free some host memory, or use "
+                f"at most {_SHORT} micro-batches."
             )
 
     def _move(self, leaf: Tensor) -> None:

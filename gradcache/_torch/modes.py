@@ -9,6 +9,7 @@ import torch
 from torch import overrides
 from torch.utils import _python_dispatch
 
+kernels_without_autocast = torch._C._DisableAutocast  # Python code still sees autocast on.
 _BelowAutograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 

@@ -7,8 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
-from torch.nn.utils.parametrizations import _SpectralNorm
-from torch.nn.utils.spectral_norm import SpectralNorm
 
 __all__ = ["BatchNorm", "Convolution"]
 
@@ -65,18 +63,6 @@ def compiled_module(module: nn.Module) -> nn.Module | None:
 
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
-
-
-def power_iteration_vectors(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """Spectral norm's state, in either API. The full batch advances it once, whatever the data."""
-    vectors: list[Tensor] = []
-    for module in modules:
-        if isinstance(module, _SpectralNorm):
-            vectors += module.buffers(recurse=False)
-        for hook in module._forward_pre_hooks.values():
-            if isinstance(hook, SpectralNorm):
-                vectors += [getattr(module, f"{hook.name}_{side}") for side in "uv"]
-    return vectors
 
 
 def batch_counters(modules: Iterable[nn.Module]) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -11,7 +10,6 @@ import torch
 from torch import overrides
 from torch.utils import _python_dispatch
 
-from gradcache._threads import Tripwire
 from gradcache._torch.modes import set_function_modes
 
 _C: Any = torch._C
@@ -73,7 +71,6 @@ class ThreadSettings:
     def __init__(self, device_type: str) -> None:
         self._modes = _Modes({"cpu", device_type})
         self.is_profiled: bool = torch.autograd._profiler_enabled()
-        self._tripwire = sys.getprofile() if isinstance(sys.getprofile(), Tripwire) else None
         self.has_thread_pool = torch.get_num_threads() > 1
         self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
         self._stream = torch.cuda.current_stream() if device_type == "cuda" else None
@@ -82,8 +79,6 @@ class ThreadSettings:
     def applied(self) -> Iterator[None]:
         """For a new thread, which ends afterwards. Its backward passes run in it too."""
         _do_without_a_thread_pool()
-        if self._tripwire is not None:
-            sys.setprofile(self._tripwire)
         torch.set_autocast_cache_enabled(False)  # It would hold a copy of the weights.
         if self._stream is not None:
             torch.cuda.set_stream(self._stream)

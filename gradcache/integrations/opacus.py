@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradcache._arguments import Arguments
-from gradcache._checks.models import allowing_opacus, refuse_unsupported
+from gradcache._checks import allowing_opacus, refuse_unsupported
 from gradcache._cleanup import shadowed
 from gradcache._encoder import Encoder
 from gradcache._errors import UsageError

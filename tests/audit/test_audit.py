@@ -15,7 +15,6 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.data import DataLoader
 
 from gradcache import GradCacheError, GradCacheWarning, cached_loss, split, step
-from gradcache._audit import memory
 from tests.support.measure import peak_bytes
 from tests.support.reference import (
     Apply,

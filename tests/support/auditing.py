@@ -4,14 +4,17 @@ from contextlib import contextmanager
 from unittest import mock
 
 from gradcache._audit import Audit
-from gradcache._joining import find_layouts
 
 
 @contextmanager
 def unaudited():
     """Steps make only the calls of their two passes, as between audits, and check their replays."""
-    with (
-        mock.patch.object(Audit, "on_arrival", lambda *_: None),
-        mock.patch.object(Audit, "layouts", lambda _, *given: find_layouts(*given, None)),
-    ):
+    make = Audit.__init__
+
+    def disabled(self, *arguments, **named):
+        make(self, *arguments, **named)
+        self._is_enabled = False
+        self._state.random.claim_all()
+
+    with mock.patch.object(Audit, "__init__", disabled):
         yield

@@ -1,0 +1,139 @@
+"""The experiment: the model on two pieces against the model on both, under the right conditions.
+
+Two calls of different shapes round differently, and a flipped ReLU or routing choice can magnify
+that. So the calls compute in float32 at least, and a small distance is settled in float64.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from gradcache._audit.comparison import Comparison, Unrepeatable, Verdict
+from gradcache._audit.draws import LEVELS
+from gradcache._audit.gradients import gradient_fault
+from gradcache._audit.messages import CannotAudit
+from gradcache._audit.probe import Attempts, Probe
+from gradcache._audit.samples import Pair, Sample, Source
+from gradcache._audit.trials import Trial
+from gradcache._precision import autocast_dtype
+
+
+class Experiment:
+    """Tries `pairs` of whole micro-batches, and a few of their samples with a backward pass."""
+
+    def __init__(self, probe: Probe, source: Source, pairs: Sequence[Pair]) -> None:
+        self._probe, self._source, self._pairs = probe, source, pairs
+        self._rows = max(source.count(batch) for pair in pairs for batch in pair)
+        self._few, self._samples = source.few(pairs[0]), list(map(source.in_full, pairs))
+        if self._few.sizes == self._samples[0].sizes:
+            self._few = self._samples[0]
+        elif min(self._few.sizes) > 1:  # A model need not work on single rows.
+            self._samples.insert(0, self._few)
+        self._trims = True
+
+    def verdict(self) -> Verdict:
+        probe = self._probe
+        probe.sample_dim = self._source.dim
+        verdict = self._with_all_draws()
+        if verdict.faults and any(sample.untrimmed for sample in self._samples):
+            self._trims = False
+            if (other := self._with_all_draws()).faults != verdict.faults:
+                verdict = replace(other, untrims=other.faults.keys() != verdict.faults.keys())
+            self._trims = not verdict.untrims
+        # A sharded model's backward pass would reduce into the real gradients.
+        if probe.name not in verdict.faults and probe.tower.is_training and not probe.in_lockstep:
+            self._compare_gradients(verdict)
+        return verdict
+
+    def _with_all_draws(self) -> Verdict:
+        """Random branches are taken both ways. Draws that cannot be held are switched off."""
+        probe, found, attempts = self._probe, dict[float | None, Verdict](), Attempts()
+        held: list[float | None] = []
+        for probe.level in (*LEVELS, None):
+            if probe.level is None and found:
+                break
+            # The model may fail on a constant, as one does that inverts a random matrix.
+            if verdict := attempts.run(
+                self._in_enough_precision, self._samples[: 1 if held else None]
+            ):
+                found[probe.level] = verdict
+                held += [probe.level] * (not verdict.is_random)
+            if not probe.has_drawn:
+                break
+        if not found:
+            raise CannotAudit(attempts.reason)
+        probe.level = level = next(iter(held or found))
+        verdict = found[level]
+        if not held and not verdict.mixes:
+            with probe.using(in_eval_mode=True), suppress(CannotAudit):
+                if not (resting := self._in_enough_precision(self._samples)).is_random:
+                    return resting
+        for other in (found[level] for level in held[1:]):
+            verdict.faults = other.faults | verdict.faults
+            verdict.rules = other.rules | verdict.rules
+        return verdict
+
+    def _in_enough_precision(self, samples: list[Sample]) -> Verdict:
+        probe, verdict = self._probe, None
+        may_fail = (
+            not probe.in_lockstep
+        )  # If a sharded model failed on one rank, others would wait.
+        is_half = probe.precision.has_half_weights or autocast_dtype(
+            probe.tower.encoder.device_type
+        )
+        if may_fail and is_half:
+            probe.dtype = torch.float32
+            with suppress(CannotAudit):
+                verdict = self._compare(samples)
+        if verdict is None:
+            probe.dtype = None
+            verdict = self._compare(samples)
+        if may_fail and verdict.is_doubtful:
+            with probe.using(dtype=torch.float64), suppress(CannotAudit, Unrepeatable):
+                return self._compare(samples, least=verdict.samples)
+        return verdict
+
+    def _try(self, sample: Sample) -> Trial:
+        return Trial.of(sample if self._trims else sample.without_trimming(), self._probe)
+
+    def _compare(self, samples: list[Sample], least: int = 1) -> Verdict:
+        """A sample on which the model fails is left out, as long as `least` of them work."""
+        probe, attempts = self._probe, Attempts()
+        trials = [trial for sample in samples if (trial := attempts.run(self._try, sample))]
+        if not (trials or probe.in_lockstep or self._few in samples):
+            trials = list(filter(None, [attempts.run(self._try, self._few)]))
+        if (count := len(trials)) < least:
+            raise CannotAudit(attempts.reason)
+        last = trials[-1]
+        if any(trial.whole.state for trial in trials) and not probe.in_lockstep:
+            uneven = attempts.run(lambda: self._try(self._source.uneven(self._pairs[0])))
+            trials += [uneven] if uneven and uneven.has_one_form else []
+        verdict = Comparison(probe, self._source, trials).verdict()
+        # One order of the pieces can fit by chance: a maximum as a sum, or rows that are sorted.
+        layouts = [fits[0] for fits in verdict.layouts.values()]
+        is_ordered = last.whole.seen.has_choices or "order" in verdict.rules.values()
+        is_ordered |= any(each.kind == "rows" and each.per_sample is None for each in layouts)
+        orders = [(1, 0)] * is_ordered + [(0, 0), (1, 1)] * any(x.kind == "sum" for x in layouts)
+        if orders and probe.name not in verdict.faults:
+            trials += filter(None, (attempts.run(last.reordered, probe, x) for x in orders))
+            verdict = Comparison(probe, self._source, trials).verdict()
+        self._first = trials[0]
+        return replace(verdict, samples=count)
+
+    def _compare_gradients(self, verdict: Verdict) -> None:
+        """A finding must show on two samples, because rounding may have flipped a ReLU."""
+        probe, pair, fault = self._probe, self._pairs[-1][::-1], None
+        other = self._source.few(pair) if self._rows >= 4 else self._samples[0]
+        for sample in (self._few, other):
+            attempts, is_known = Attempts(), sample is self._first.sample and not probe.has_drawn
+            trial = self._first if is_known else attempts.run(self._try, sample)
+            found = trial and attempts.run(gradient_fault, probe, trial, verdict, self._rows, fault)
+            if found == "":
+                return
+            fault = found or fault
+        if fault:
+            verdict.faults[probe.name] = fault
+        else:  # The samples had no gradient to compare.
+            verdict.blank |= self._first.whole.trainable & verdict.layouts.keys()

@@ -1,0 +1,94 @@
+"""Tests that the gradient of a few samples in one call is the sum of their gradients in two."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradcache._audit import messages
+from gradcache._audit.comparison import Verdict
+from gradcache._audit.probe import Make, Probe
+from gradcache._audit.trials import Trial, has_shapes_for
+from gradcache._precision import distance
+
+_FEW_VALUES = 2**16  # A graph of this many values fits anywhere.
+Grads = dict[str, Tensor]  # For each output.
+
+
+def gradient_fault(
+    probe: Probe, trial: Trial, verdict: Verdict, rows: int, suspicion: str | None
+) -> str | None:
+    """What is wrong, or "" if nothing is. None if this trial cannot tell.
+
+    Only a `suspicion` calls for a graph that is larger than that of a micro-batch of `rows`.
+    """
+    names = sorted(trial.whole.trainable & verdict.layouts.keys())
+    if trial.whole.is_random or not names:
+        return ""
+    if not (
+        trial.has_one_form and all(has_shapes_for(verdict.layouts[x][0], x, trial) for x in names)
+    ):
+        return None
+    sample, shares = trial.sample, _shares(trial, verdict, names)
+    makers = partial(sample.piece, 0), partial(sample.piece, 1), partial(sample.whole, 0, 1)
+    is_small = sum(shape.numel() for shape in trial.whole.seen.shapes) <= _FEW_VALUES
+    # A graph in float32 is twice as large, and would hold a copy of 16-bit weights.
+    has_room = is_small or 2 * sum(sample.sizes) <= rows
+    if probe.precision.has_half_weights:
+        has_room &= sum(weight.numel() for weight in probe.state.weights) <= _FEW_VALUES
+
+    def gradient(index: int, scale: float = 1) -> Tensor:
+        grads = {name: grad * scale for name, grad in shares[index].items()}
+        return probe.call(makers[index], grads).gradient / scale
+
+    with probe.using(dtype=probe.dtype if has_room else None):
+        first = probe.call(makers[0], shares[0])
+        limit, left = first.limits.gradients, first.gradient
+        apart = _python_state_error(probe, makers[0], shares[0]) if first.changes_attributes else 0
+        if apart > 2 * first.limits.replay:
+            return f"{messages.PYTHON_STATE.format(distance=apart)} {messages.END}"
+        # A loss that the backward pass attaches would drown in a gradient of ordinary size. Powers
+        # of two scale without rounding, but float16 would underflow.
+        small = 2.0 ** (-8 if torch.float16 in first.seen.dtypes else -30)
+        again = probe.call(makers[0], {name: grad * small for name, grad in shares[0].items()})
+        verdict.is_repeatable = all(
+            distance(first.outputs[x], again.outputs[x]) == 0 for x in names
+        )
+        is_linear = distance(again.gradient / small, left) <= limit / 4
+        if sum(sample.sizes) > rows and is_linear and not (is_small or suspicion):
+            return ""
+        apart = distance(left + (right := gradient(1)), gradient(2), float(left.norm()))
+        if not is_linear:
+            summed = again.gradient / small + gradient(1, small)
+            apart = max(apart, distance(summed, gradient(2, small)))
+    if apart > limit:
+        return f"{messages.BACKWARD.format(distance=min(apart, 1))} {messages.END} {messages.ON_PURPOSE}"
+    is_shared = all(verdict.layouts[name][0].is_shared for name in names)
+    return "" if is_shared or (left.any() and right.any()) else None
+
+
+def _shares(trial: Trial, verdict: Verdict, names: list[str]) -> tuple[Grads, Grads, Grads]:
+    """Each piece's share of one random gradient, as a step would give it, and that gradient."""
+    left, right, both = {}, {}, {}
+    generator = torch.Generator().manual_seed(0)
+    for name in names:
+        layout, (whole, pieces) = verdict.layouts[name][0], trial.outputs(name)
+        both[name] = grad = torch.randn(whole.shape, generator=generator, device="cpu").to(whole)
+        left[name], right[name] = parts = trial.parts(name, layout, grad)
+        if layout.is_shared:
+            right[name] = torch.zeros_like(grad)
+        elif layout.kind == "rows" and whole.numel() > sum(map(Tensor.numel, pieces)):
+            ((_, width),) = replace(layout, counts=[sum(trial.counts)]).sizes([whole.shape])
+            both[name] = replace(layout, counts=trial.counts, width=width, padding=0).join(parts)
+    return left, right, both
+
+
+def _python_state_error(probe: Probe, make: Make, grads: Grads) -> float:
+    """The replay check sees outputs only, and a layer of zeros can hide a change from it."""
+    with probe.using(level=None), suppress(RuntimeError):  # Real draws may change the shapes.
+        first, again = (probe.call(make, grads).gradient for _ in range(2))
+        replay = probe.call(make, grads, after=make, rewound=probe.written).gradient
+        return distance(replay, first) - 4 * distance(again, first)
+    return 0.0

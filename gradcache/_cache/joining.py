@@ -1,0 +1,199 @@
+"""Gives each cached output its layout for one step: as the audit has measured, or by fixed rules."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcache import _tree
+from gradcache._cache.cache import Cache
+from gradcache._cache.column import Column
+from gradcache._cache.layout import Layout, is_binary, padded_like_its_rows
+from gradcache._errors import UsageError
+from gradcache._inputs import packing, rows
+from gradcache._inputs.order import refuse_lost_order
+from gradcache._inputs.reader import MicroBatch, Reader
+from gradcache._precision import distance
+
+
+class Joining:
+    """`call` gives the model's outputs for any batch, and leaves no trace."""
+
+    def __init__(self, cache: Cache, reader: Reader, call: Callable[[Any], _tree.Flat]) -> None:
+        self._cache, self._reader, self._call = cache, reader, call
+        self._batches = reader.batches
+        self._is_packed = bool(self._batches[0].origins)
+
+    def layouts(self, measured: Mapping[str, Sequence[Layout]] | None) -> dict[str, Layout]:
+        """`measured` has the layouts that fit each output, or is None if there was no audit."""
+        found = {}
+        for name, column in list(self._cache.columns.items()):
+            with self._cache.withholding(name):
+                fits = [self._by_rule(column)] if measured is None else measured[name]
+                if self.is_in_doubt(column, fits):
+                    raise UsageError(
+                        f"The rows that the audit tried do not show how to join {name}. If it "
+                        "stacks views, return them as a tuple. If it is a sum over samples, return "
+                        "one value for each sample."
+                    )
+                found[name] = self._completed(column, self._possible(column, fits)[0])
+        for name, layout in found.items():
+            if layout.kind == "rows" and not (self._is_packed or self._reader.is_in_order):
+                sizes = layout.sizes(self._cache.columns[name].shapes)
+                refuse_lost_order([count for count, _ in sizes], self._batches)
+        return found
+
+    def is_in_doubt(
+        self, column: Column, fits: Sequence[Layout], among: Sequence[MicroBatch] = ()
+    ) -> bool:
+        """Whether layouts that the audit could not tell apart join these micro-batches differently."""
+        if len(fits) == 1 or len(fits := self._possible(column, fits)) == 1:
+            return False
+        indices = [batch.index for batch in among or self._batches]
+        pieces = list(map(column.piece, indices))
+        if fits[0].kind != "rows":  # It was zero, as a constant and a sum can both be.
+            return any(piece.any() for piece in pieces)
+        counts = [self._counts[index] for index in indices] if fits[0].is_flat else ()
+        first, *others = dict.fromkeys(replace(x, pads_left=False, counts=counts) for x in fits)
+        return any(distance(first.join(pieces), other.join(pieces)) for other in others)
+
+    def _possible(self, column: Column, fits: Sequence[Layout]) -> Sequence[Layout]:
+        """Those of the layouts that the shapes of all micro-batches allow."""
+        fits = [replace(x, counts=self._counts) if x.is_flat else x for x in fits]
+        if possible := [x for x in fits if x.misfit(column.shapes) is None]:
+            return sorted(possible, key=lambda x: x.pads_left != self._batches[0].is_left_trimmed)
+        index = fits[0].misfit(column.shapes) or 0
+        raise column.unjoinable(
+            f"shape {tuple(column.shapes[0])}", tuple(column.shapes[index]), index
+        )
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        return [batch.count() for batch in self._batches]
+
+    def _completed(self, column: Column, layout: Layout) -> Layout:
+        """The layout with this step's order, width and padding."""
+        if layout.kind != "rows":
+            return layout
+        sizes = layout.sizes(column.shapes)
+        if (self._is_packed or len(set(layout.views)) > 1) and not layout.is_flat:
+            each = {Fraction(size[0], n) for size, n in zip(sizes, self._counts, strict=True)}
+            is_whole = not (self._is_packed and (layout.per_sample or 0) % sum(layout.views))
+            if each != {layout.per_sample} or not is_whole:
+                raise _no_order(column, self._is_packed)
+        if self._is_packed:
+            origins = [next(iter(batch.origins.values())) for batch in self._batches]
+            layout = replace(layout, order=packing.original_order(origins))
+            if layout.padding is not None and all(batch.trimmed for batch in self._batches):
+                few = replace(layout, counts=[min(2, self._counts[-1])])
+                layout = replace(
+                    layout, width=few.sizes([self._untrimmed[column.name].shape])[0][1]
+                )
+        if layout.padding is None and len({width for _, width in sizes}) > 1:
+            found = self._padding_from_a_mask(column, layout)
+            layout = replace(found, views=layout.views, order=layout.order)
+        return layout
+
+    def _padding_from_a_mask(self, column: Column, layout: Layout) -> Layout:
+        """For micro-batches that were each padded on their own, in a way that is not known."""
+        shapes = [shape[:2] for shape in column.shapes]
+        others = (c for c in self._cache.columns.values() if c.last_trainable is None)
+        masks = [c for c in others if c.shapes == shapes and is_binary(c.pieces())]
+        if layout.dim or layout.is_flat or not masks:
+            index = next(i for i, x in enumerate(column.shapes) if x[1:] != column.shapes[0][1:])
+            first, other = tuple(column.shapes[0]), tuple(column.shapes[index])
+            raise column.unjoinable(f"shape {first}", other, index)
+        found = padded_like_its_rows(column.pieces(), [mask.pieces() for mask in masks])
+        if found is None and column in masks:  # If it is false throughout, true marks padding.
+            return Layout(padding=column.dtype == torch.bool and not column.values().any())
+        found = found or Layout(padding=0, is_placeholder=True)
+        if found.is_placeholder and not (column.dtype.is_floating_point or column.dtype.is_complex):
+            raise UsageError(
+                f"No micro-batch shows how {column.name} is padded. Pass the samples and their "
+                "collator, as in `split(samples, size, collate=fn)`, or pad all to one length."
+            )
+        return found
+
+    @cached_property
+    def _untrimmed(self) -> dict[str, Any]:
+        """The outputs for up to two of the shortest rows, with their padding put back."""
+        batch, count = self._batches[-1], self._counts[-1]
+        whole = _tree.unflatten(packing.untrimmed(batch.load(), batch.origins), batch.structure)
+        (few,) = rows.cut(whole, count, [min(2, count)], list(range(min(2, count))))
+        return self._cache.named(self._call(few))
+
+    def _by_rule(self, column: Column) -> Layout:
+        """Without an audit, outputs are constants, or rows on dimension 0."""
+        if column.is_constant or self._only_looks_like_rows(column):
+            return Layout("shared")  # The step checks later that it does not vary.
+        _refuse_samples_second(column, self._batches)
+        layout = Layout(per_sample=Fraction(1))
+        if not self._is_packed or len(column.shapes[0]) < 2 or not self._may_be_trimmed(column):
+            return layout
+        wide = self._untrimmed.get(column.name)
+        if not (isinstance(wide, Tensor) and wide.numel()):
+            return layout
+        is_feature = wide.is_floating_point() and (
+            column.last_trainable is not None or wide.dim() > 2
+        )
+        # Labels and masks must get back what marks their padding, such as -100.
+        return replace(layout, padding=0 if is_feature else wide[0, -1], width=wide.shape[1])
+
+    def _may_be_trimmed(self, column: Column) -> bool:
+        widths = {shape[1:2] for shape in column.shapes}
+        inputs = {origin.trimmed_width for origin in self._batches[0].origins.values()}
+        # Near the input's width counts too, because a language model drops a position.
+        return len(widths) > 1 or any(abs(column.shapes[0][1] - width) <= 2 for width in inputs)
+
+    def _only_looks_like_rows(self, column: Column) -> bool:
+        """Whether this is a constant with a leading dimension: a scale of shape [1], prototypes."""
+        if len(set(column.shapes)) > 1:
+            return False
+        sizes, is_trainable = column.rows, column.last_trainable is not None
+        others = [other for other in self._cache.columns.values() if not other.is_constant]
+        has_other_rows = (
+            (column.dtype.is_floating_point or sizes[0] == 1)
+            and any(other.rows != sizes for other in others if other.dtype.is_floating_point)
+            and sizes != [batch.rows for batch in self._batches]
+            # Weights or labels that happen to be equal have the rows of what they belong to.
+            and (
+                is_trainable or all(c.rows != sizes for c in others if c.last_trainable is not None)
+            )
+        )
+        return (has_other_rows or column.resembles_parameter) and not column.varies().any()
+
+
+def _refuse_samples_second(column: Column, batches: Sequence[MicroBatch]) -> None:
+    """A recurrent layer's last state is [layers, rows, width], even with `batch_first`."""
+
+    def has_samples_second(output: torch.Size, batch: MicroBatch) -> bool:
+        return (
+            len(output) > 2
+            and output[1] == batch.rows
+            and output[0] % max(output[1], 1) != 0
+            and all(shape[1:2] != output[:1] for shape in batch.shapes)  # Or it is time-major.
+        )
+
+    shapes = column.shapes
+    is_regular = len(shapes) > 1 and len(set(column.rows)) == 1
+    if is_regular and all(map(has_samples_second, shapes, batches)):
+        raise UsageError(
+            f"{column.name} has shape {tuple(shapes[0])} for {shapes[0][1]} samples, so they seem "
+            "to be on dimension 1. Outputs are joined on dimension 0: transpose it in `forward=`."
+        )
+
+
+def _no_order(column: Column, is_packed: bool) -> UsageError:
+    if is_packed:
+        return UsageError(
+            f"{column.name} does not have one row for each sample, so it cannot be put back in "
+            "order after split(tokens=...). Keep samples on dimension 0, or split by rows."
+        )
+    return UsageError(
+        f"{column.name} stacks several views, and the micro-batches differ in more than their "
+        "number of samples, so the views cannot be told apart. Return them as a tuple."
+    )

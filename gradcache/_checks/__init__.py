@@ -1,1 +1,0 @@
-"""Checks that refuse, or warn of, what would make the gradient wrong."""
