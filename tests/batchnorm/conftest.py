@@ -1,10 +1,10 @@
 import pytest
 
-from tests.support.routes import WAYS, taking
+from tests.support.routes import taking
 
 
-@pytest.fixture(params=WAYS)
+@pytest.fixture(params=["wide", "checkpoints", "own traces", "recomputation"])
 def options(request):
-    """Options for `step`, under which it takes each of its ways in turn."""
+    """Options for `step`, under which it takes each of four ways in turn."""
     with taking(request.param) as options:
         yield options

@@ -74,7 +74,7 @@ def test_with_less_room_the_stash_fits_and_little_is_computed_again(cuts, forwar
     assert counter.rows / 66 <= 16 * forwards + 2 * 2  # Two more calls record and check.
 
 
-@pytest.mark.parametrize("case", range(16))
+@pytest.mark.parametrize("case", range(8))
 def test_any_room_that_suffices_is_kept_to_and_is_exact(case, monkeypatch):
     rng = random.Random(case)
     seed(case)

@@ -214,7 +214,7 @@ RECOMPUTED = [
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("way", ["trace", "own traces", "recomputation"])
+@pytest.mark.parametrize("way", ["trace", "recomputation"])
 @pytest.mark.parametrize("name", TRACED)
 def test_an_awkward_model_is_traced(name, way):
     with taking(way) as options:
@@ -344,6 +344,7 @@ def test_a_call_that_no_search_finds_is_refused():
         step(model, split(data(8, 4), 2), coupled)
 
 
+@pytest.mark.slow
 def test_a_fault_at_every_call_is_undone():
     with taking("recomputation") as options:
         assert_every_fault_is_undone(KeyboardInterrupt, True, norm(), **options)

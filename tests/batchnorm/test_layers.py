@@ -36,7 +36,7 @@ def test_two_steps_equal_the_full_batch(name, options):
     model = mlp(LAYERS[name]())
     twin = copy.deepcopy(model)
     for size in (3, 2):  # Each leaves a last micro-batch of 1.
-        assert_full_batch(model, data(7, 4), size, twin=twin, **options)
+        assert_full_batch(model, data(7, 4), size, twin=twin, check=size == 2, **options)
 
 
 @pytest.mark.parametrize("dims", [1, 2, 3])

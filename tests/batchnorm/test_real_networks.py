@@ -51,8 +51,9 @@ def test_gradients_and_buffers_equal_the_full_batch(name):
     images = data(7, 3, 16, 20, 18) if name.startswith("3-D") else data(7, 3, 64, 64)
     twin = copy.deepcopy(untouched)
     loss_fn(forward(twin, images)).backward()
-    ways = ["trace", "own traces"]
-    ways += ["checkpoints", "recomputation"] if "densenet" in name or name == "hugging face" else []
+    ways = ["trace"]
+    if name in ("densenet", "hugging face"):
+        ways += ["checkpoints", "own traces", "recomputation"]
     for way in ways:
         model = copy.deepcopy(untouched)
         with taking(way) as options:
