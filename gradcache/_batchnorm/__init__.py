@@ -103,8 +103,8 @@ class ExactBatchNorm:
 
     def _encode_by_a_route(self, start: Snapshot, random: RandomState) -> Schedule:
         """If one rank cannot take a route, all go on to the next."""
-        calls, reason = self._new_calls(), "its ranks must make each call of the model together"
-        for is_shared in () if self._ranks.in_lockstep else (True, False):
+        calls, reason = self._new_calls(), ""
+        for is_shared in (True, False):  # A trace for each shape, or else for each micro-batch.
             try:
                 with self._ranks.all_or_none("the trace"):
                     schedule = self._trace(calls, start, is_shared)
