@@ -1,8 +1,7 @@
 """Runs a step's many backward passes so that together they act as plain training's one."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from gradcache._state.sums import WideSums
 from gradcache._state.tables import RowSums, large_tables
 from gradcache._state.weights import WeightWatch
 from gradcache._torch import cudagraphs
-from gradcache._torch.autograd import hooked, run_backward
+from gradcache._torch.autograd import run_backward
 
 
 class Backward:
@@ -80,24 +79,6 @@ class Backward:
             return
         with self._gradients.discarding(proxy for _, proxy in self._proxies):
             self._run(roots, grads, frees=False)
-
-    @contextmanager
-    def in_turns(self, more: list[Tensor]) -> Iterator[Callable[[list[Any], list[Tensor]], None]]:
-        """Yields a function for passes that take turns in threads. `more` are leaves of our own."""
-        leaves = list(dict.fromkeys((*self.leaves, *more))) if self._bypasses_accumulators else []
-        edges = list(map(get_gradient_edge, leaves))
-        with (
-            without_autocast(*self._autocast),
-            self._drawing_its_own_numbers(),
-            ExitStack() as stack,
-        ):
-            for leaf in leaves:  # Each pass would otherwise hold all its gradients until it ends.
-                stack.enter_context(hooked(leaf, partial(_add_at_once, leaf)))
-            retain = self._has_shared_graph
-            yield partial(run_backward, retain_graph=retain, inputs=edges, accumulates=not leaves)
-
-    def before_turn(self) -> None:
-        self._sums.before_backward()
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -166,14 +147,6 @@ def _add_without_accumulators(
     for leaf, grad in zip(leaves, found, strict=True):
         if grad is not None:
             _add(leaf, grad)
-
-
-def _add_at_once(leaf: Tensor, grad: Tensor | None) -> Tensor | None:
-    """A hook that adds the gradient itself, and passes on zeros that take no memory."""
-    if grad is None:
-        return None
-    _add(leaf, grad)
-    return torch.zeros_like(grad) if grad.is_sparse else grad.new_zeros(()).expand(grad.shape)
 
 
 def _add(leaf: Tensor, grad: Tensor) -> None:

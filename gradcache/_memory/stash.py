@@ -47,20 +47,6 @@ class Stored:
     def load_to(self, device: torch.device) -> Tensor:
         return self._stash.uploads.to(device, self.load())
 
-    def holds(self, tensor: Tensor) -> bool:
-        """Whether the stash keeps this very tensor, and not a copy."""
-        return self._content is tensor
-
-    def at_hand(self, device: torch.device) -> Tensor | None:
-        """The tensor, if it waits on this device."""
-        content = self._content
-        return content if isinstance(content, Tensor) and content.device == device else None
-
-    def prefetch(self) -> None:
-        """Hint that `load` comes soon, so that the system reads ahead."""
-        if isinstance(self._content, Record):
-            self._content.prefetch()
-
     def land(self) -> None:
         """Move a download out of pinned memory, which is scarce."""
         if not isinstance(self._content, bus.Download):

@@ -22,10 +22,6 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    return [module._forward_pre_hooks, module._forward_hooks]
-
-
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [vars(module)[kind] for kind in _HOOKS if kind in vars(module)]
 

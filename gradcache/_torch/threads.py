@@ -1,9 +1,6 @@
 """What torch keeps for each thread: copied to other threads, and put back after an interrupt."""
 
-import ctypes
-import functools
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -63,46 +60,3 @@ class ThreadState:
 def _autocast_nesting() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
-
-
-class ThreadSettings:
-    """What torch keeps for each thread, as it is in this one, for others to work in its place."""
-
-    def __init__(self, device_type: str) -> None:
-        self._modes = _Modes({"cpu", device_type})
-        self.is_profiled: bool = torch.autograd._profiler_enabled()
-        self.has_thread_pool = torch.get_num_threads() > 1
-        self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
-        self._stream = torch.cuda.current_stream() if device_type == "cuda" else None
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """For a new thread, which ends afterwards. Its backward passes run in it too."""
-        _do_without_a_thread_pool()
-        torch.set_autocast_cache_enabled(False)  # It would hold a copy of the weights.
-        if self._stream is not None:
-            torch.cuda.set_stream(self._stream)
-        with torch.autograd.set_multithreading_enabled(False), ExitStack() as stack:
-            stack.callback(set_function_modes, [])
-            self._modes.set()
-            for mode in self._dispatch_modes:
-                _python_dispatch._push_mode(mode)
-                stack.callback(_python_dispatch._pop_mode, getattr(mode, "_mode_key", None))
-            yield
-
-    def can_hand_over(self) -> bool:
-        """Whether an operation of the present thread would be the same in the original one."""
-        is_same_stream = self._stream is None or torch.cuda.current_stream() == self._stream
-        return is_same_stream and not torch.is_inference_mode_enabled()
-
-
-def _do_without_a_thread_pool() -> None:
-    """For this thread alone. OpenMP slows down all its pools once they outnumber the cores."""
-    torch.get_num_threads()  # torch sets the number when a thread first asks for it.
-    with suppress(AttributeError, OSError):
-        _torch_library().omp_set_num_threads(1)
-
-
-@functools.cache
-def _torch_library() -> ctypes.CDLL:
-    return ctypes.CDLL(torch._C.__file__)

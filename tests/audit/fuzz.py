@@ -14,6 +14,7 @@ from torch import nn
 
 import gradcache
 from tests.support.programs import draw_program
+from tests.support.programs.layers import MASKED
 from tests.support.programs.limits import listed_limit, recording
 from tests.support.programs.outputs import READS_PADDING
 
@@ -139,6 +140,12 @@ def is_ambiguous(tower, samples, pieces):
     reads_padding = bool(READS_PADDING & set(tower.outputs))
     hides_padding = reads_padding and tower.inputs.hides_padding(samples, pieces)
     return hides_padding or tower.inputs.may_be_views(samples, pieces)
+
+
+def reads_unseen_padding(tower, samples, pieces):
+    """Whether the model reads padding that only the whole has, and that no collator tells of."""
+    reads_padding = tower.pooling not in ("", *MASKED) or "width" in tower.outputs
+    return reads_padding and tower.inputs.hides_padding(samples, pieces)
 
 
 def judge_step(program, step, models, plain, rng, directory):
