@@ -12,10 +12,10 @@ PACKAGE = Path(gradcache.__file__).parent
 FILES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 # From the bottom up. A part may import only those that come before it.
-FOUNDATIONS = "_errors _tree _cleanup _threads _torch _guard _precision _random _options _calling"
+FOUNDATIONS = "_errors _tree _cleanup _torch _guard _precision _random _options _calling"
 FOUNDATIONS += " _model _memory _state"
 ENGINE = "_ranks _inputs _cache _encoder _tower _transaction _backward _engine"
-FEATURES = "_checks _batchnorm _parallel _joining _audit _objective"
+FEATURES = "_checks _batchnorm _parallel _audit _objective"
 ENTRY_POINTS = "_arguments _assembly _stepping _autosize _step _deferred _verify"
 LAYERS = f"{FOUNDATIONS} {ENGINE} {FEATURES} {ENTRY_POINTS} losses __init__ integrations".split()
 

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from transformers import Wav2Vec2Model
 
 import gradcache
-from gradcache import GradCacheError, GradCacheWarning, split
+from gradcache import GradCacheError, split
 from tests.project.manual import blocks_by_heading
 from tests.support.measure import peak_bytes
 from tests.support.paths import ROOT
@@ -92,12 +92,11 @@ def without_batch_norm(page):
     return page
 
 
-def assert_warns_and_differs(pages, batch, forward, loss_fn, match):
+def assert_is_exact(pages, batch, forward, loss_fn):
     page, twin = pages
-    with pytest.warns(GradCacheWarning, match=match):
-        gradcache.step(page.model, split(batch, 2), loss_fn, forward=forward)
+    gradcache.step(page.model, split(batch, 2), loss_fn, forward=forward)
     loss_fn(*forward(twin.model, batch)).backward()
-    assert_differ(page.model, twin.model)
+    assert_same(page.model, twin.model)
 
 
 def test_moco():
@@ -113,19 +112,26 @@ def test_moco():
 
 
 @pytest.mark.parametrize("has_batch_norm", [True, False])
-def test_a_queue_in_the_forward_is_warned_of(has_batch_norm):
+def test_a_queue_in_the_forward_needs_micro_state(has_batch_norm):
     def forward(model, views):
         queries, keys = F.normalize(model.query(views[0])), F.normalize(model.key(views[1]))
         _, negatives = model.queue(keys, update=True)
         logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ negatives], 1)
         return logits, torch.zeros(len(logits), dtype=torch.long)
 
-    pages = set_up("MoCo"), set_up("MoCo")
-    for page in pages:
-        page.model.queue = page.criterion.memory_bank
+    page, twin = set_up("MoCo"), set_up("MoCo")
+    for each in page, twin:
+        each.model.queue = each.criterion.memory_bank
         if not has_batch_norm:
-            without_batch_norm(page)
-    assert_warns_and_differs(pages, page.loader(8, 8)[0], forward, F.cross_entropy, "writes .*bank")
+            without_batch_norm(each)
+    pieces = split(page.loader(8, 8)[0], 2)
+    with pytest.raises(GradCacheError, match='bank.*state="micro"'):
+        gradcache.step(page.model, pieces, F.cross_entropy, forward=forward)
+    options = {"state": "micro", "batch_norm": "micro"}
+    gradcache.step(page.model, pieces, F.cross_entropy, forward=forward, **options)
+    outputs = [forward(twin.model, piece) for piece in pieces]
+    F.cross_entropy(*map(torch.cat, zip(*outputs, strict=True))).backward()
+    assert_same(page.model, twin.model)
 
 
 def test_byol():
@@ -146,15 +152,12 @@ def moves_the_target(model, views):
     return model.predictor(model.online(views[0])), model.target(views[1])
 
 
-def test_a_momentum_update_in_the_forward_is_refused_with_batch_norm():
-    page = trained("BYOL")
-    with pytest.raises(GradCacheError, match="momentum"):
-        gradcache.step(page.model, split(page.views, 2), page.criterion, forward=moves_the_target)
-
-
-def test_a_momentum_update_in_the_forward_is_warned_of_without_batch_norm():
-    page, _ = pages = [without_batch_norm(trained("BYOL")) for _ in range(2)]
-    assert_warns_and_differs(pages, page.views, moves_the_target, page.criterion, "momentum")
+@pytest.mark.parametrize("has_batch_norm", [True, False])
+def test_a_momentum_update_in_the_forward_is_exact(has_batch_norm):
+    page, _ = pages = trained("BYOL"), trained("BYOL")
+    for each in () if has_batch_norm else pages:
+        without_batch_norm(each)
+    assert_is_exact(pages, page.views, moves_the_target, page.criterion)
 
 
 def test_dino():
@@ -177,6 +180,13 @@ def test_many_crops_are_not_taken_for_samples(rows):
         assert torch.equal(torch.cat([piece[index] for piece in pieces]), crop)
 
 
+def test_crops_of_one_size_need_a_tuple():
+    crops = list(torch.randn(4, 6, 3, 8, 8))
+    with pytest.raises(GradCacheError, match="tuple"):
+        split(crops, 2)
+    assert torch.equal(split(tuple(crops), 2)[1][3], crops[3][2:4])
+
+
 def test_concatenated_crops_reach_the_loss_in_the_full_batchs_order():
     def forward(model, crops):
         large, small = torch.cat(crops[:2]), torch.cat(crops[2:])
@@ -187,16 +197,14 @@ def test_concatenated_crops_reach_the_loss_in_the_full_batchs_order():
 
     page, twin = set_up("DINO"), set_up("DINO")
     crops = page.loader(8, 8, 4, 4)[0]
-    with pytest.warns(GradCacheWarning, match="order") as caught:
-        gradcache.step(page.model, split(crops, 2), loss_for(page), forward=forward)
+    gradcache.step(page.model, split(crops, 2), loss_for(page), forward=forward)
     loss_for(twin)(*forward(twin.model, crops)).backward()
-    assert len(caught) == 1
     assert_same(page.model, twin.model)
     assert_same(page.criterion, twin.criterion)
 
 
 @pytest.mark.parametrize("has_batch_norm", [True, False])
-def test_a_centre_in_the_forward_is_warned_of(has_batch_norm):
+def test_a_centre_in_the_forward_is_exact(has_batch_norm):
     def forward(model, crops):
         outputs = model.teacher(crops[0])
         targets = ((outputs - model.dino.center[0]) / 0.04).softmax(1)
@@ -208,9 +216,7 @@ def test_a_centre_in_the_forward_is_warned_of(has_batch_norm):
         page.model.dino = page.criterion
         if not has_batch_norm:
             without_batch_norm(page)
-    assert_warns_and_differs(
-        pages, page.loader(8, 4)[0], forward, F.cross_entropy, "writes .*center"
-    )
+    assert_is_exact(pages, page.loader(8, 4)[0], forward, F.cross_entropy)
 
 
 def test_swav():
@@ -339,9 +345,13 @@ def test_padding_each_micro_batch_on_its_own(norm, is_exact):
     twin, whole = copy.deepcopy(model), page.pad(samples)
     arguments = model, split(samples, 2, collate=page.pad), page.criterion
     assert gradcache.verify(*arguments, forward=page.embed_audio, whole=whole).ok == is_exact
-    gradcache.step(*arguments, forward=page.embed_audio)  # A warning would fail the test.
+    if not is_exact:
+        with pytest.raises(GradCacheError, match="padding"):
+            gradcache.step(*arguments, forward=page.embed_audio)
+        arguments = model, split(whole, 2), page.criterion
+    gradcache.step(*arguments, forward=page.embed_audio)
     page.criterion(*page.embed_audio(twin, whole)).backward()
-    (assert_same if is_exact else assert_differ)(model, twin)
+    assert_same(model, twin)
 
 
 @pytest.mark.parametrize("heading", [CLASSIFIER, ACCUMULATION])
