@@ -137,7 +137,7 @@ class Assembly:
             cache = Cache(stream.name, modules, length_hint(reader), self.check, fills)
             self.caches.append(cache)
             known = self.check.precision, self.weights, self.kept, options, self._records
-            audit = Audit(cache, state, self.ranks, *known, is_rehearsal=self.is_rehearsal)
+            audit = Audit(cache, *known, is_rehearsal=self.is_rehearsal)
             self.audits.append(audit)
             hooks = inspect, audit
             self.towers.append(Tower(encoder, reader, state, self.ranks, *hooks, options.progress))

@@ -4,18 +4,20 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from gradcache import _tree
+from gradcache._audit.probe import VARIABLE, Place
 from gradcache._cache.column import Column
 from gradcache._cache.outputs import placeholder
 from gradcache._errors import InexactError, NonFiniteError
 from gradcache._model.batch_statistics import may_use_batch_statistics
 from gradcache._model.graphs import Graph
-from gradcache._model.inventory import Inventory
+from gradcache._model.inventory import Inventory, variables_of
 from gradcache._torch.autograd import made_at, result_shape, took_batch_statistics
 from gradcache._torch.modes import FunctionMode
 from gradcache._torch.modules import is_recomputed_weight
@@ -184,6 +186,32 @@ def _recomputed_weights(tower: Tower) -> set[Any]:
     }
 
 
+def entries(activations: Iterable[Place], tower: Tower) -> list[Entry]:
+    """Where the last micro-batch has left values that depend on its samples."""
+    found: list[Entry] = []
+    tables = tower.encoder.inventory.tables if activations else []
+    for number, key in activations:
+        table = tables[number] if 0 <= number < len(tables) else None
+        if isinstance(table, dict) and key in table:
+            found.append((table, key))
+        elif isinstance(table, list) and len(table) < key * len(tower.batches):
+            found += [(table, index) for index in range(len(table))]  # It has not kept them all.
+    return [(table, key) for table, key in found if _holds_numbers(table[key])]
+
+
+def refuse_shared_variables(activations: Iterable[Place], loss_fn: Any) -> None:
+    """A global or nonlocal variable cannot be hidden, but the loss's code shows that it is used."""
+    left = {name for number, name in activations if number == VARIABLE}
+    for name, value in variables_of(loss_fn) if left and isinstance(loss_fn, FunctionType) else ():
+        if name in left and _holds_numbers(value):
+            raise InexactError(SIDE_CHANNEL)
+
+
+def _holds_numbers(value: Any) -> bool:
+    items = _tree.flatten(value).items
+    return any(type(item) in (int, float) or hasattr(item, "dtype") for item in items)
+
+
 @contextmanager
 def hiding(activations: list[Entry]) -> Iterator[None]:
     """In here, any use of these values is refused."""
@@ -199,6 +227,14 @@ def hiding(activations: list[Entry]) -> Iterator[None]:
             entries = table if isinstance(table, dict) else dict(enumerate(table))
             if entries.get(key) is stand_in:  # The loss may have called the model itself.
                 table[key] = value
+
+
+def nodes_in_variables(activations: Iterable[Place], tower: Tower) -> list[Any]:
+    """The graphs of the activations that cannot be replaced by `refuse_backward_through`."""
+    names = [name for number, name in activations if number == VARIABLE]
+    values = tower.encoder.inventory.variables() if names else {}
+    items = _tree.flatten([values.get(name) for name in names]).items
+    return [item.grad_fn for item in items if isinstance(item, Tensor) and item.grad_fn]
 
 
 def refuse_backward_through(activations: list[Entry]) -> None:

@@ -18,7 +18,7 @@ from gradcache import _engine
 from gradcache._arguments import Arguments
 from gradcache._assembly import Assembly
 from gradcache._autosize import with_sizes_that_fit
-from gradcache._checks import refuse_backward_through
+from gradcache._checks import SIDE_CHANNEL, nodes_in_variables, refuse_backward_through
 from gradcache._errors import InexactError, OutOfMemoryError, UsageError
 from gradcache._guard import guarded
 from gradcache._model.graphs import Graph
@@ -26,7 +26,7 @@ from gradcache._options import Models, Options
 from gradcache._state.settings import Settings
 from gradcache._state.weights import WeightWatch
 from gradcache._stepping import take_step
-from gradcache._torch.autograd import after_backward
+from gradcache._torch.autograd import after_backward, will_run
 from gradcache._torch.tensors import is_distributed
 from gradcache._transaction import Transaction, open_transaction
 
@@ -60,8 +60,7 @@ def _defer(parts: Assembly) -> Tensor:
     loss = _Deferred.apply(torch.empty(0, requires_grad=True), pending, *pending.inputs)
     for wrapper in parts.ranks.wrappers:
         loss = wrapper.defer(loss)
-    for audit in parts.audits:  # Made after the loss's node, these run before it.
-        refuse_backward_through(audit.activations())
+    refuse_backward_through(parts.objective.activations())  # These nodes run before the loss's.
     return loss
 
 
@@ -97,6 +96,10 @@ class _Pending:
         weakref.finalize(self, parts.stash.close)
         parts.retrying(self._encode)
         self._settings = Settings(state)
+        pairs = zip(parts.audits, parts.towers, strict=True)
+        self._stale = [
+            x for audit, tower in pairs for x in nodes_in_variables(audit.activations, tower)
+        ]
         self._context = copy_context()  # Autograd's thread has none, and torch.compile reads it.
         used = parts.survey.reached - {*parts.weights.written(), *state.moving_weights}
         self._weights = WeightWatch(list(used))
@@ -132,6 +135,8 @@ class _Pending:
 
     def backward(self, grad: Tensor) -> list[Tensor | None]:
         """The gradient of each of `inputs`. A sharded parameter's goes to its `.grad` instead."""
+        if any(map(will_run, self._stale)):
+            raise InexactError(SIDE_CHANNEL)
         return self._context.run(guarded, self._backward, grad)
 
     def _backward(self, grad: Tensor) -> list[Tensor | None]:

@@ -61,11 +61,11 @@ class Objective:
     @contextmanager
     def _confined_to_the_caches(self) -> Iterator[None]:
         """Refuse a loss that needs more of the models than their joined outputs."""
-        if any(audit.shares_a_variable_with(self.loss_fn) for audit in self.audits):
-            raise InexactError(_checks.SIDE_CHANNEL)
-        # The guard slows every operation, so it watches only when an audit ran or code calls for it.
+        for audit in self.audits:
+            _checks.refuse_shared_variables(audit.activations, self.loss_fn)
+        # The guard slows the loss down, so it is for audited steps and code that names `grad`.
         is_guarded = "grad" in self.inventory.names or any(audit.has_run for audit in self.audits)
-        activations = [entry for audit in self.audits for entry in audit.activations()]
+        activations = self.activations()
         try:
             guard = _checks.GradientGuard(self._sources) if is_guarded else nullcontext()
             with _checks.hiding(activations), guard:
@@ -82,6 +82,10 @@ class Objective:
             if activations and "Withheld" in str(error):
                 raise InexactError(_checks.SIDE_CHANNEL) from error
             raise
+
+    def activations(self) -> list[_checks.Entry]:
+        pairs = zip(self.audits, self.towers, strict=True)
+        return [x for audit, tower in pairs for x in _checks.entries(audit.activations, tower)]
 
     def _sources(self) -> set[Tensor]:
         return self.survey.reached | {x for tower in self.towers for x in tower.reader.proxies}

@@ -5,7 +5,8 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -112,6 +113,16 @@ class Randomness:
     def claim_all(self) -> None:
         """From now on, set every generator, whoever else may draw from it."""
         self.spared = set()
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Take back all draws in here, even those from a generator that is spared."""
+        start = self.capture()
+        try:
+            yield
+        finally:
+            for index in self.moved_since(start):
+                self._sources[index].set(b"".join(start[index] or ()))
 
     def moved_since(self, state: RandomState) -> set[int]:
         pairs = enumerate(zip(self.capture(), state, strict=False))

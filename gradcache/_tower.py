@@ -73,7 +73,7 @@ class Tower:
         self.modules, self.batches = encoder.inventory.modules, reader.batches
         self.is_training = torch.is_grad_enabled()
         self.first_calls: dict[MicroBatch, FirstCall] = {}
-        self._state, self._ranks, self._inspect, self._progress = state, ranks, inspect, progress
+        self.state, self.ranks, self._inspect, self._progress = state, ranks, inspect, progress
         self._audit, self._has_read, self._seen = audit, False, 0
         self._pinned: list[TensorCopies] = []  # Buffers that are put back before every call.
         self.rules: Mapping[Slot, Rule] = {}  # For the state that the forward moves.
@@ -87,7 +87,8 @@ class Tower:
 
     def begin(self, start: Snapshot) -> None:
         """Forget any calls so far. `start` must show the present state."""
-        self.start, self._last_called = start, None
+        self.start = start
+        self._last_called: MicroBatch | None = None
         self.moving = MovingState(self.modules, start.buffers)
         for record in (self.first_calls, self._read_only, self._graph_sizes):
             record.clear()
@@ -172,7 +173,7 @@ class Tower:
         if self.encoder.device is None:  # The inputs stay on whichever devices they came from.
             for tensor in (item for item in inputs if isinstance(item, Tensor)):
                 self.random.include(tensor.device)
-        self._ranks.before_forward()
+        self.ranks.before_forward()
         if batch.index == 0:  # A schedule may make several first passes. The last one counts.
             self.moving.forget()
         elif self.rules:
@@ -206,10 +207,10 @@ class Tower:
 
     def repeat_call(self, batch: MicroBatch, inputs: list[Any], mode: Mode = None) -> Flat:
         """For a micro-batch from `repeat_pass`."""
-        self._ranks.before_forward()
+        self.ranks.before_forward()
         if not self._is_last_of_pass:
             return self._call(batch, inputs, mode)
-        with forbidding_writes([*self._state.weights, *self._reached]):  # Once a pass is enough.
+        with forbidding_writes([*self.state.weights, *self._reached]):  # Once a pass is enough.
             return self._call(batch, inputs, mode)
 
     def _call(self, batch: MicroBatch, inputs: list[Any], mode: Mode) -> Flat:
@@ -231,21 +232,21 @@ class Tower:
     @contextmanager
     def leaving_no_trace(self, in_eval_mode: Iterable[nn.Module] = ()) -> Iterator[Snapshot]:
         """The place for extra calls. Afterwards, all that they have changed is put back."""
-        self._ranks.come_to_rest()  # FSDP1 keeps its own state in the modules' attributes.
-        with in_modes(dict.fromkeys(in_eval_mode, False)), self._state.preserved() as before:
+        self.ranks.come_to_rest()  # FSDP1 keeps its own state in the modules' attributes.
+        with in_modes(dict.fromkeys(in_eval_mode, False)), self.state.preserved() as before:
             try:
                 yield before
             finally:
-                self._ranks.come_to_rest()
+                self.ranks.come_to_rest()
 
     def extra_call(self, batch: Any, mode: Mode = None, protect: bool = True) -> Flat:
         """The output for any batch. Call this inside `leaving_no_trace`."""
-        self._ranks.before_forward()
+        self.ranks.before_forward()
         return flatten_output(self.encoder.call_on_copy(batch, mode, protect))
 
     def filler_calls(self) -> Iterator[Flat]:
         """Where every call communicates: repeat a micro-batch while any other rank has work."""
-        while self._ranks.others_have_work():
+        while self.ranks.others_have_work():
             with self.leaving_no_trace():
                 yield flatten_output(self.encoder.call_on_copy(self.batches[0].whole()))
 

@@ -173,7 +173,7 @@ class Comparison:
             if not (
                 layout.padding is None or layout.is_placeholder or name in trial.whole.trainable
             )
-            if (trial.whole.outputs[name] != layout.padding).any()
+            if layout.padding != 1 or not trial.whole.outputs[name].all()
         }
         for name in [name for name, layout in layouts.items() if layout.is_placeholder]:
             whole = trial.whole.outputs[name]
@@ -191,7 +191,7 @@ class Comparison:
                 size, expected = sum(part.size for part in parts), whole[call]
                 is_constant = len(parts) == 2 and all(x.size == expected.size for x in parts)
                 self._found.norms[call] = not is_constant
-                pooled = sum(part.moments * (part.size / size) for part in parts)
+                pooled = torch.stack([part.moments * (part.size / size) for part in parts]).sum(0)
                 error = (
                     distance(pooled, expected.moments)
                     if is_constant or size == expected.size
@@ -204,7 +204,7 @@ class Comparison:
                 self._fault(self._probe.name, messages.BATCH_NORM, trial, channels=channels)
 
     def _choose_rules(self) -> None:
-        """Afterwards, each trial's second piece has started from the state that a step would give."""
+        """Afterwards, each trial's second piece has started from the state that a step gives it."""
         apart, rules = self._trials, self._found.rules
         changes = [each for x in apart for result in x.results for each in result.state.items()]
         self._resized = {slot for slot, x in changes if x.shape is not None and not slot.is_grad}
@@ -255,12 +255,15 @@ class Comparison:
         probe, whole = self._probe, trial.whole
         names = ", ".join(f"`{slot.describe(self._modules)}`" for slot in sorted(whole.state)[:3])
         is_padded = len({tuple(x[1:] for x in result.shapes) for result in trial.results}) > 1
+        finding, _, advice = message.format(name=part, **values).partition(". ")
+        is_vague = message in (messages.MIXING, messages.VALUES, messages.BATCH_NORM)
         sentences = {
-            message.format(name=part, **values): True,
+            f"{finding}.": True,
             messages.ALSO_STATE.format(names=names): names and probe.options.state == "exact",
-            messages.ALSO_DRAWS: probe.has_drawn and message != messages.RANDOM,
-            messages.ALSO_PADDING: is_padded,
-            messages.ALSO_COLLATOR: isinstance(self._source, Collated),
+            messages.ALSO_PADDING: is_vague and is_padded,
+            messages.ALSO_DRAWS: is_vague and probe.has_drawn,
+            advice: True,
+            messages.ALSO_COLLATOR: is_vague and isinstance(self._source, Collated),
             probe.tower.reader.doubt or "": probe.tower.reader.doubt,
             messages.END: True,
             messages.ON_PURPOSE: message not in (messages.BATCH_NORM, messages.RANDOM),

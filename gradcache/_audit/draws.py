@@ -1,5 +1,6 @@
 """Replaces random draws by constants, which do not depend on a batch's shape."""
 
+import math
 import pickle
 import random
 from collections.abc import Sequence
@@ -11,9 +12,9 @@ from torch import Tensor, nn
 from gradcache._random import Randomness, accessors
 from gradcache._torch.modes import FunctionMode
 
-# What a uniform draw gives. The first is not the middle, where noise would cancel. The others take
-# random branches both ways.
-LEVELS = USUAL, LOW, HIGH = 0.6, 0.001, 0.999
+# What a uniform draw gives. The first is not the middle, where noise would cancel, and makes the two
+# values of `random.gauss` equal. The others take random branches both ways.
+LEVELS = USUAL, LOW, HIGH = 0.625, 0.001, 0.999
 _MOST = 2_000  # Draws. A model may be drawing again until it likes the result.
 _WORDS = 624  # In the state of a Mersenne Twister.
 _DROPOUTS = {"dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"}
@@ -91,20 +92,24 @@ class _HeldGenerator:
     def __init__(self, generator: Any, level: float) -> None:
         self._get, self._set = accessors(generator)
         state, words = self._get(), (_untempered(int(level * 2**12) << 20),) * _WORDS
+        self._gauss, self._level = -math.sqrt(-math.log(1 - USUAL)), level
         if isinstance(generator, random.Random):
-            state = state[0], (*words, 0), None
+            state = state[0], (*words, 0), self._gauss
         elif state["bit_generator"] == "MT19937":
             state = {**state, "state": {"key": words, "pos": 0}, "has_gauss": 0, "gauss": 0.0}
         self._state, self._word, self._seen = state, words[0], b""
 
     def reset(self) -> bool | None:
         """Returns None if nothing was drawn, and otherwise whether all draws were the constant."""
-        if (raw := pickle.dumps(state := self._get())) == self._seen:
+        if pickle.dumps(state := self._get()) == self._seen:
             return None
         self._set(self._state)
-        is_first, self._seen = not self._seen, pickle.dumps(self._get()) if raw else b""
-        words = state[1] if isinstance(state, tuple) else state["state"].get("key", [None])
-        return None if is_first else bool(words[0] == self._word)
+        is_first, self._seen = not self._seen, self._seen or pickle.dumps(self._get())
+        if is_first:
+            return None
+        if isinstance(state, tuple):
+            return state[1][0] == self._word and (self._level == USUAL or state[2] == self._gauss)
+        return bool(state["state"].get("key", [None])[0] == self._word)
 
 
 def _untempered(output: int) -> int:

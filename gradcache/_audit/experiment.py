@@ -15,9 +15,43 @@ from gradcache._audit.draws import LEVELS
 from gradcache._audit.gradients import gradient_fault
 from gradcache._audit.messages import CannotAudit
 from gradcache._audit.probe import Attempts, Probe
-from gradcache._audit.samples import Pair, Sample, Source
+from gradcache._audit.samples import Collated, Concatenated, Pair, Sample, Source, readings
 from gradcache._audit.trials import Trial
 from gradcache._precision import autocast_dtype
+
+
+def search(probe: Probe, pairs: list[Pair]) -> Verdict:
+    """Where it is not known how the micro-batches were cut, the outputs must bear that out."""
+    reader, attempts = probe.tower.reader, Attempts()
+    batches = [batch for batch in reader.batches if not batch.is_released]
+
+    def run(source: Source) -> Verdict | None:
+        return attempts.run(lambda: Experiment(probe, source, pairs).verdict())
+
+    if reader.collation is not None:
+        collated = Collated(batches, reader.collation)
+        is_known = attempts.run(
+            collated.fetch, [x for pair in pairs for x in pair], probe.state.random
+        )
+        verdict = run(collated) if is_known else None
+        if verdict and not (verdict.is_random and collated.has_one_row_each(pairs[0][0])):
+            return verdict
+    first = None
+    is_cut = (reader.is_in_order and not reader.collation) or bool(batches[0].origins)
+    for source in readings(batches, is_cut):
+        if first and isinstance(source, Concatenated):
+            continue
+        if (verdict := run(source)) is None:
+            continue
+        is_clean = not verdict.faults if source.dim else probe.name not in verdict.faults
+        if is_clean and verdict.has_rows_first and source.dim and first and not first.faults:
+            raise CannotAudit("its samples could be on dimension 0 or 1 of the input")
+        if not source.is_guess or (is_clean and verdict.has_rows_first):
+            return verdict
+        first = first or (verdict if source.dim == 0 else None)
+    if first is None:
+        raise CannotAudit(attempts.reason)
+    return first
 
 
 class Experiment:

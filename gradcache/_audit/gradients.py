@@ -64,7 +64,8 @@ def gradient_fault(
             summed = again.gradient / small + gradient(1, small)
             apart = max(apart, distance(summed, gradient(2, small)))
     if apart > limit:
-        return f"{messages.BACKWARD.format(distance=min(apart, 1))} {messages.END} {messages.ON_PURPOSE}"
+        message = messages.BACKWARD.format(distance=min(apart, 1))
+        return f"{message} {messages.END} {messages.ON_PURPOSE}"
     is_shared = all(verdict.layouts[name][0].is_shared for name in names)
     return "" if is_shared or (left.any() and right.any()) else None
 

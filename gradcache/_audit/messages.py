@@ -8,7 +8,8 @@ MIXING = (
     "{name} for one sample depends on the other samples in its micro-batch, so the model mixes the "
     "samples. Look for a mean, a maximum or attention over dimension 0, hand-written "
     "normalisation or a wrong `batch_first`. Move what needs the whole batch into `loss_fn`, and "
-    "use torch's BatchNorm layers, which are made exact."
+    "use torch's BatchNorm layers, which are made exact. If the forward cuts the batch into halves, "
+    "such as chosen and rejected, cut it in `loss_fn`, or pass the pairs with `collate=`."
 )
 REDUCTION = (
     "{name} has no row for each sample, yet it depends on the samples, as a mean does. Return what "
@@ -97,7 +98,8 @@ ALSO_STATE = (
 )
 ALSO_DRAWS = (
     "The forward also draws random numbers. If it picks rows at random, as mixup or drop path by a "
-    "subset of the rows does, draw a mask for each sample instead, or mix the samples before `split`."
+    "subset of the rows does, draw a mask for each sample instead, as timm's DropPath does, or mix "
+    "the samples before `split`."
 )
 ALSO_PADDING = (
     "The samples were padded to the longest in each call. If the model reads that padding, mask "

@@ -1,20 +1,20 @@
 """Makes the audit's calls of the model, which leave no trace."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 
 from gradcache import _tree
 from gradcache._audit.draws import USUAL, FixedDraws
 from gradcache._audit.messages import UNCUT, CannotAudit, RefusedByAudit
 from gradcache._audit.samples import private_copy
+from gradcache._audit.sketches import Change, diverted, fingerprint, gradient
 from gradcache._audit.stillness import Observations, Stillness
 from gradcache._cache.cache import freed
 from gradcache._cache.outputs import by_name, is_plain_data
@@ -25,39 +25,24 @@ from gradcache._model.graphs import Graph
 from gradcache._options import Options
 from gradcache._precision import Limits, Precision, without_autocast, without_cast_cache
 from gradcache._ranks.communicator import alone, is_known_to_all
-from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import Slot
-from gradcache._state.gradients import Gradients
-from gradcache._state.snapshot import Snapshot, State
-from gradcache._torch.autograd import clock, hooked, run_backward
+from gradcache._state.snapshot import Snapshot
+from gradcache._torch.autograd import clock
 from gradcache._torch.compiling import eagerly
 from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of
 from gradcache._torch.tensors import (
     as_plain_tensors,
     is_dense,
     is_freed,
-    local_part,
-    outside_modes,
     storage_key,
 )
 from gradcache._tower import Tower
 
-_SKETCH = 251  # Numbers that stand for one tensor. A prime, to match no tensor's width.
-_PART = _SKETCH * 2**10  # Elements that are compared at a time.
 _NO_GRAPH = "The audit's call keeps no saved tensor."
 
 Make = Callable[[], Any]  # Makes a batch, to which the model may write.
 Place = tuple[int, Any]  # The number of one of an inventory's tables, and a key in it.
 VARIABLE = -1  # In place of a table's number, for a variable of a closure or a module.
-
-
-class Change(NamedTuple):
-    """What a call has done to one tensor of state."""
-
-    sketch: Tensor  # A linear sketch of the difference.
-    rounding: float  # How much of that the tensor's own precision explains.
-    shape: torch.Size | None  # Its new shape, if it has one.
-    is_whole: bool  # Whether it holds whole numbers.
 
 
 @dataclass
@@ -90,17 +75,10 @@ class Probe:
         cost: The calls so far, in units of a micro-batch's.
     """
 
-    def __init__(
-        self,
-        tower: Tower,
-        name: str,
-        state: State,
-        ranks: Ranks,
-        precision: Precision,
-        options: Options,
-    ) -> None:
+    def __init__(self, tower: Tower, name: str, precision: Precision, options: Options) -> None:
         self.tower, self.name, self.precision, self.options = tower, name, precision, options
-        self.state, self.in_lockstep = state, ranks.in_lockstep
+        self.state, ranks = tower.state, tower.ranks
+        self.in_lockstep = ranks.in_lockstep
         self.dtype: torch.dtype | None = None
         self.level: float | None = USUAL
         self.in_eval_mode, self.sample_dim, self.cost = False, 0, 0
@@ -176,7 +154,7 @@ class Probe:
             stack.enter_context(eagerly())  # New shapes must not make it compile again.
             stack.enter_context(alone())
             stack.enter_context(without_cast_cache())
-            stack.enter_context(_diverted([x for x in self._weights if x.requires_grad]))
+            stack.enter_context(diverted([x for x in self._weights if x.requires_grad]))
             yield stack.enter_context(self.tower.leaving_no_trace(resting))
 
     def _call(self, before: Snapshot, make: Make, grads: Mapping[str, Tensor] | None) -> Result:
@@ -186,16 +164,14 @@ class Probe:
             batch = make()
         mode, written = self._mode(before, draws)
         inputs = [x for x in _tree.flatten(batch).items if is_dense(x)]
-        shapes, count = (
-            tuple(x.shape for x in inputs),
-            rows.count_or_largest(batch, self.sample_dim),
-        )
+        shapes = tuple(x.shape for x in inputs)
+        count = rows.count_or_largest(batch, self.sample_dim)
         self.cost += 1 + bool(grads) + (count > max(each.rows or 0 for each in tower.batches))
         held = [_tree.map_tensors(mode.widen, batch) if self.dtype else batch]
         del batch, inputs
         variables = tower.encoder.inventory.variables()
         keeps_graph, began = bool(grads) or self._needs_graph, clock()
-        # Gradients stay on without a graph, so that the model takes the way that it takes in a step.
+        # Gradients stay on without a graph, so that the model takes its usual path.
         try:
             with nullcontext() if keeps_graph else saved_tensors_hooks(_drop, _refuse_to_unpack):
                 flat = tower.extra_call(held.pop(), mode, protect=False)
@@ -220,9 +196,9 @@ class Probe:
             shapes,
             self._changes(before, written, mode.seen),
             {
-                (self._tables[id(table)], key): fingerprint
+                (self._tables[id(table)], key): mark
                 for table, key, value in before.left_behind()
-                if id(table) in self._tables and (fingerprint := _fingerprint(value))
+                if id(table) in self._tables and (mark := fingerprint(value))
             },
             mode.seen,
             limits,
@@ -231,11 +207,12 @@ class Probe:
             gradient=torch.zeros(0),
         )
         for name, value in tower.encoder.inventory.variables().items():
-            if value is not variables.get(name) and (fingerprint := _fingerprint(value)):
-                result.left[VARIABLE, name] = fingerprint
+            if value is not variables.get(name) and (mark := fingerprint(value)):
+                result.left[VARIABLE, name] = mark
         if grads:
             pairs = [(outputs[name], grads[name]) for name in result.trainable & grads.keys()]
-            result.gradient = self._backpropagate(pairs, graph, mode)
+            with without_autocast(*self.state.device_types):
+                result.gradient = gradient(pairs, graph, self._weights, mode, self._shares_graph)
         return result
 
     def _mode(self, before: Snapshot, draws: FixedDraws | None) -> tuple[Stillness, set[Tensor]]:
@@ -257,18 +234,15 @@ class Probe:
                 old, new = before.buffers.tensor(modules, slot), slot.get(modules)
                 if old is not None and storage_key(value) == storage_key(old):
                     before.buffers.copies.restore([old])
-                elif old is not None and value is new and old.shape == value.shape:
+                elif (
+                    old is not None and new is not None and value is new and old.shape == new.shape
+                ):
                     return old
             return value
 
-        given = (
-            self.dtype,
-            self._scales,
-            self._owned,
-            before_write,
-            as_it_was if self._held else None,
-        )
-        return Stillness(draws, *given, may_communicate=self.in_lockstep), written
+        hooks = before_write, as_it_was if self._held else None
+        mode = Stillness(draws, self.dtype, self._scales, self._owned, *hooks, self.in_lockstep)
+        return mode, written
 
     def _changes(
         self, before: Snapshot, written: set[Tensor], seen: Observations
@@ -284,38 +258,8 @@ class Probe:
                 self.written.add(slot)
             if before.buffers.has_changed(modules, slot):
                 self.written.add(slot)
-                found[slot] = _change(end.detach().to_dense(), start)
+                found[slot] = Change.of(end.detach().to_dense(), start)
         return found
-
-    def _backpropagate(
-        self, pairs: list[tuple[Tensor, Tensor]], graph: Graph, mode: Stillness
-    ) -> Tensor:
-        """Fold each weight's gradient into a few numbers as it arrives."""
-        weights = [weight for weight in self._weights if weight.requires_grad]
-        sketches = torch.zeros(len(weights), _SKETCH, dtype=torch.float64, device="cpu")
-        folds: list[tuple[int, Tensor]] = []
-
-        def take(index: int, grad: Tensor | None) -> Tensor | None:
-            if grad is not None:
-                with outside_modes():
-                    folds.append((index, _fold(local_part(grad).to_dense())))
-            return grad if grad is None or grad.is_sparse else grad.new_zeros(()).expand_as(grad)
-
-        with ExitStack() as stack:
-            stack.enter_context(_diverted(list(set(graph.leaves) - set(weights))))
-            for index, weight in enumerate(weights):
-                stack.enter_context(hooked(weight, partial(take, index)))
-            roots = [get_gradient_edge(root) for root, _ in pairs]
-            grads = [grad.to(root) for root, grad in pairs]
-            leaves = [get_gradient_edge(x) for x in dict.fromkeys(graph.leaves)]
-            with without_autocast(*self.state.device_types), mode:
-                if roots and graph.has_reentrant_checkpoint:  # That cannot stop at chosen leaves.
-                    run_backward(roots, grads, self._shares_graph, None)
-                elif roots and leaves:
-                    run_backward(roots, grads, self._shares_graph, leaves, accumulates=False)
-        for index, fold in folds:
-            sketches[index] += fold.cpu()
-        return sketches.flatten()
 
 
 class Attempts:
@@ -358,80 +302,3 @@ def _copy(name: str, item: Any) -> Any:
         raise freed(name)
     with as_plain_tensors():
         return item.detach().as_subclass(Tensor).clone() if is_dense(item) else None
-
-
-def _fingerprint(value: Any) -> list[Any]:
-    items = _tree.flatten(value).items
-    tensors = (x.detach() for x in items if is_dense(x) and not (x.is_meta or is_freed(x)))
-    return [
-        *(x for x in items if type(x) is float),
-        *((x.shape, repr(x.sum().item())) for x in tensors),
-    ]
-
-
-def _change(end: Tensor, start: Tensor | None) -> Change:
-    is_whole = not (end.is_floating_point() or end.is_complex())
-    dtype = torch.int64 if is_whole else torch.promote_types(end.dtype, torch.float32)
-    ends, shape = end.flatten().split(_PART), None
-    if start is None or start.shape != end.shape:
-        parts, shape = (part.to(dtype) for part in ends), end.shape
-    else:
-        starts = start.to_dense().flatten().split(_PART)
-        parts = (a.to(dtype) - b.to(dtype) for a, b in zip(ends, starts, strict=True))
-    sketch = torch.stack([_fold(part.nan_to_num(0, 0, 0)) for part in parts]).cpu().double().sum(0)
-    size = math.hypot(*(0 if is_whole else float(x.nan_to_num(0, 0, 0).norm()) for x in ends))
-    eps = (
-        0
-        if is_whole
-        else max(torch.finfo(x.dtype).eps for x in (end, end if shape is not None else start))
-    )  # type: ignore[union-attr]
-    return Change(sketch, 2 * eps * size, shape, is_whole)
-
-
-def _fold(values: Tensor) -> Tensor:
-    values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
-    dtype = torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else None
-    rest = len(values) % _SKETCH
-    folded = values[rest:].view(-1, _SKETCH).sum(0, dtype=dtype)
-    folded[:rest] += values[:rest]
-    return folded
-
-
-@contextmanager
-def _diverted(leaves: list[Tensor]) -> Iterator[None]:
-    """In here, these leaves have no gradient and no hooks."""
-    gradients = Gradients()
-    try:
-        gradients.divert(leaves)
-        yield
-    finally:
-        gradients.restore()
-
-
-@contextmanager
-def without_zero_weights(model: nn.Module, with_biases: bool) -> Iterator[None]:
-    """In here, weights that start from zero have other values.
-
-    A layer of zeros makes all samples look alike, which hides stacked views, means and mixing. A
-    bias of zero hides nothing but padding. This writes through `.data`, so graphs stay valid.
-    """
-    zeros = [
-        weight.data
-        for name, weight in model.named_parameters()
-        if with_biases or "bias" not in name.rpartition(".")[2]
-        if type(weight) is nn.Parameter and weight.requires_grad and is_dense(weight)
-        if weight.numel() and not (weight.is_meta or is_freed(weight) or weight.any())
-    ]
-    generator = torch.Generator().manual_seed(0)
-    try:
-        for weight in map(torch.atleast_1d, zeros):
-            # The sine of an outer product has full rank, and takes no memory of the weight's size.
-            left, right = (
-                2 + torch.rand(shape, generator=generator, device="cpu").to(weight) * 4
-                for shape in ((len(weight), *[1] * (weight.dim() - 1)), weight.shape[1:])
-            )
-            weight.copy_(left).mul_(right).sin_().mul_(0.3 / math.sqrt(right.numel()))
-        yield
-    finally:
-        for weight in zeros:
-            weight.zero_()

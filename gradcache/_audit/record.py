@@ -43,6 +43,9 @@ class Record:
     def forget(self) -> None:
         self.verdict, self.written, self.tried = None, None, {}
 
+    def count_step(self, calls: int) -> None:
+        self.steps, self.debt = self.steps + 1, self.debt - calls
+
     @property
     def is_due(self) -> bool:
         return self.verdict is None or self.debt <= 0 or self.steps == _SECOND_AUDIT
@@ -123,7 +126,7 @@ class Records(WeakKeyDictionary[nn.Module, OrderedDict[int, Record]]):
             )
         )
         records = self.setdefault(encoder.model, OrderedDict())
-        record = records[key] = records.pop(key, None) or Record()
+        record = records[key] = records.pop(key) if key in records else Record()
         if len(records) > _MOST_RECORDS:
             records.popitem(last=False)
         route = _route(encoder.forward, items, batch.structure)

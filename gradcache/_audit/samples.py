@@ -15,9 +15,11 @@ from gradcache._inputs import packing, rows
 from gradcache._inputs.collating import Collation
 from gradcache._inputs.lists import Samples, as_samples, has_lists_of_samples
 from gradcache._inputs.reader import MicroBatch
+from gradcache._random import Randomness
 from gradcache._torch.tensors import base, is_dense, storage_key
 
 _LARGEST_WHOLE = 2.5  # In micro-batches. Padding can make two of them much more than twice one.
+_FEW_ELEMENTS = 256  # A micro-batch of this size fits anywhere.
 _MOST_SEARCHED = 16  # Micro-batches that are searched for a padded row.
 
 Pair = tuple[MicroBatch, MicroBatch]
@@ -88,7 +90,7 @@ class Source:
         spans = [range(self.count(batch)) for batch in pair]
         if pair[0] is pair[1] and (half := len(spans[0]) // 2):
             spans = [spans[0][:half], spans[0][half:]]
-        most = _LARGEST_WHOLE * max(batch.elements for batch in self.batches)
+        most = _LARGEST_WHOLE * max(_FEW_ELEMENTS, *(batch.elements for batch in self.batches))
         each = max(_padded_elements(batch) / self.count(batch) for batch in pair)
         while sum(map(len, spans)) * each > most and max(map(len, spans)) > 2:
             longer = int(len(spans[1]) > len(spans[0]))
@@ -103,16 +105,20 @@ class Collated(Source):
         super().__init__(batches)
         self._collation, self._samples = collation, dict[MicroBatch, list[Any]]()
 
-    def fetch(self, batches: Sequence[MicroBatch]) -> bool:
+    def fetch(self, batches: Sequence[MicroBatch], random: Randomness) -> bool:
         """A micro-batch whose samples were not kept gets those of one of the first two."""
-        wanted = list(dict.fromkeys(batches))
-        found = self._collation.samples_of([batch.index for batch in wanted])
-        for batch, samples in zip(wanted, found, strict=True):
-            samples = samples or self._collation.samples_of([batch.index % 2])[0]
-            if not samples:
-                raise CannotAudit(UNCUT)
-            self._samples[batch] = samples
-        made = _tree.flatten(self._collation.collate_copies(self._samples[wanted[0]])).items
+        wanted, collation = list(dict.fromkeys(batches)), self._collation
+        with random.undone():  # A sampler may draw.
+            found = collation.samples_of([batch.index for batch in wanted])
+            for batch, own in zip(wanted, found, strict=True):
+                self._samples[batch] = own or collation.samples_of([batch.index % 2])[0] or []
+        if not all(self._samples.values()):
+            raise CannotAudit(UNCUT)
+        collate = partial(collation.collate_copies, self._samples[wanted[0]])
+        if random.spared:
+            random.drawn_by(collate)
+        start, made = random.capture(), _tree.flatten(collate()).items
+        random.restore(start)
         if _form(made) != _form(wanted[0].peek()):
             raise CannotAudit("its micro-batches were changed after they were collated")
         return True
@@ -135,7 +141,7 @@ class Collated(Source):
 
 
 class Rows(Source):
-    """Micro-batches that are cut on `dim`. With `has_lists`, a list has an entry for each sample."""
+    """Micro-batches that are cut on `dim`. With `has_lists`, lists hold samples too."""
 
     def __init__(
         self,
@@ -177,11 +183,16 @@ class Rows(Source):
         given = _tree.flatten([pieces, padded]).items
 
         def whole(*sides: int) -> Any:
-            if (batch := rows.join(joinable)) is None:
-                raise CannotAudit(UNCUT)
-            if sides != (0, 1):
+            if len(set(sides)) == 1:  # On its own, a piece needs no more padding.
+                batch, count = padded[sides[0]], sizes[sides[0]]
+                order = [*range(count)] * len(sides)
+            else:
+                batch, count = rows.join(joinable), sum(sizes)
                 order = [side * sizes[0] + row for side in sides for row in range(sizes[side])]
-                (batch,) = rows.cut(batch, sum(sizes), [len(order)], order)
+            if batch is None:
+                raise CannotAudit(UNCUT)
+            if order != [*range(count)]:
+                (batch,) = rows.cut(batch, count, [len(order)], order)
             return _private(self._swap(batch), given)
 
         def piece(among: list[Any], side: int) -> Any:
@@ -276,7 +287,7 @@ def _are_views_on_dimension_one(batches: Sequence[MicroBatch]) -> bool:
 
 
 def _ragged(pieces: list[Any]) -> list[int]:
-    """The positions of the tensors that differ in more than their rows, outside lists of samples."""
+    """The positions of the tensors that differ in more than their rows and must be joined."""
     left, right = (_tree.flatten(piece) for piece in pieces)
     in_lists = (_tree.flatten(piece, lambda x: type(x) is Samples).items for piece in pieces)
     listed = {

@@ -1,15 +1,18 @@
 """Holds still what may rightly differ between a batch and its pieces, during an audit's call.
 
-That is random draws, BatchNorm's statistics and rounding.
+That is random draws, BatchNorm's statistics and rounding. Weights of zero are the opposite case:
+they hide differences, so they get other values.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch import distributed as dist
 
 from gradcache._audit.draws import FixedDraws
@@ -17,7 +20,14 @@ from gradcache._audit.messages import CannotAudit
 from gradcache._batchnorm.statistics import Call
 from gradcache._batchnorm.trace import substitute, tensors_in
 from gradcache._torch.modes import FunctionMode, kernels_without_autocast
-from gradcache._torch.tensors import as_plain_tensors, base, is_dense, storage_key, version
+from gradcache._torch.tensors import (
+    as_plain_tensors,
+    base,
+    is_dense,
+    is_freed,
+    storage_key,
+    version,
+)
 
 _CHOICES = {"argmax", "argmin", "topk", "sort", "argsort", "max", "min", "bucketize", "round"}
 _WRITES = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
@@ -169,3 +179,32 @@ def _scaled(call: Call, factor: Tensor) -> Tensor:
     gain = factor if call.weight is None else factor * call.weight.view(shape)
     result = x * gain.to(x.dtype)
     return result if call.bias is None else result.add_(call.bias.view(shape))
+
+
+@contextmanager
+def without_zero_weights(model: nn.Module, with_biases: bool) -> Iterator[None]:
+    """In here, weights that start from zero have other values.
+
+    A layer of zeros makes all samples look alike, which hides stacked views, means and mixing. A
+    bias of zero hides nothing but padding. This writes through `.data`, so graphs stay valid.
+    """
+    zeros = [
+        weight.data
+        for name, weight in model.named_parameters()
+        if with_biases or "bias" not in name.rpartition(".")[2]
+        if type(weight) is nn.Parameter and weight.requires_grad and is_dense(weight)
+        if weight.numel() and not (weight.is_meta or is_freed(weight) or weight.any())
+    ]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for weight in map(torch.atleast_1d, zeros):
+            # The sine of an outer product has full rank, and takes no memory of the weight's size.
+            left, right = (
+                2 + torch.rand(shape, generator=generator, device="cpu").to(weight) * 4
+                for shape in ((len(weight), *[1] * (weight.dim() - 1)), weight.shape[1:])
+            )
+            weight.copy_(left).mul_(right).sin_().mul_(0.3 / math.sqrt(right.numel()))
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()

@@ -118,8 +118,8 @@ class Cache:
                 yield name, f"{name} is a {type(items[name]).__name__}, not a tensor"
         for name, constant in self._constants.items():
             is_compared = name in items and (with_objects or constant.is_plain)
-            if is_compared and (how := constant.difference(items[name])):
-                yield name, f"{name} {how}"
+            if is_compared and (problem := constant.difference(items[name])):
+                yield name, f"{name} {problem}"
 
     def _varies(self, problem: str) -> UsageError:
         return UsageError(

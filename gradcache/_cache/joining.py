@@ -1,9 +1,11 @@
-"""Gives each cached output its layout for one step: as the audit has measured, or by fixed rules."""
+"""Gives each cached output its layout for one step: as the audit found, or by fixed rules."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -34,7 +36,7 @@ class Joining:
         for name, column in list(self._cache.columns.items()):
             with self._cache.withholding(name):
                 fits = [self._by_rule(column)] if measured is None else measured[name]
-                if self.is_in_doubt(column, fits):
+                if self._is_in_doubt(column, fits, self._batches):
                     raise UsageError(
                         f"The rows that the audit tried do not show how to join {name}. If it "
                         "stacks views, return them as a tuple. If it is a sum over samples, return "
@@ -47,13 +49,25 @@ class Joining:
                 refuse_lost_order([count for count, _ in sizes], self._batches)
         return found
 
-    def is_in_doubt(
-        self, column: Column, fits: Sequence[Layout], among: Sequence[MicroBatch] = ()
+    def telling_pair(
+        self, column: Column, fits: Sequence[Layout], batches: Sequence[MicroBatch]
+    ) -> tuple[MicroBatch, MicroBatch] | None:
+        """Two micro-batches that would tell these layouts apart, if the choice matters."""
+        with suppress(UsageError):
+            if self._is_in_doubt(column, fits, self._batches):
+                pairs = (pair for x in batches[1:] for pair in permutations((x, batches[0])))
+                return next(
+                    ((a, b) for a, b in pairs if self._is_in_doubt(column, fits, (a, b))), None
+                )
+        return None
+
+    def _is_in_doubt(
+        self, column: Column, fits: Sequence[Layout], batches: Sequence[MicroBatch]
     ) -> bool:
-        """Whether layouts that the audit could not tell apart join these micro-batches differently."""
+        """Whether layouts that the audit could not tell apart join these micro-batches unalike."""
         if len(fits) == 1 or len(fits := self._possible(column, fits)) == 1:
             return False
-        indices = [batch.index for batch in among or self._batches]
+        indices = [batch.index for batch in batches]
         pieces = list(map(column.piece, indices))
         if fits[0].kind != "rows":  # It was zero, as a constant and a sum can both be.
             return any(piece.any() for piece in pieces)

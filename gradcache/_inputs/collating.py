@@ -97,10 +97,9 @@ def _reread(loader: DataLoader[Any], indices: list[int]) -> list[list[Any] | Non
     if isinstance(dataset, IterableDataset):
         chosen: dict[str, Any] = {"batch_size": loader.batch_size}
     else:
-        sampler = copy.deepcopy(loader.batch_sampler, {id(dataset): dataset})
-        found = {
-            i: each for i, each in enumerate(islice(sampler, max(indices) + 1)) if i in indices
-        }  # type: ignore[arg-type]
+        sampler: Any = copy.deepcopy(loader.batch_sampler, {id(dataset): dataset})
+        lists = enumerate(islice(sampler, max(indices) + 1))
+        found = {index: each for index, each in lists if index in indices}
         chosen = {"batch_sampler": [found[i] for i in indices if i in found]}
     twin = DataLoader(
         dataset,

@@ -155,7 +155,7 @@ def _two_readings(value: Any, path: str) -> str:
 
 
 def has_lists_of_samples(batch: Any) -> bool:
-    """Whether its inner lists are as long as its other tensors, and hold some tensor that is not."""
+    """Whether its inner lists are as long as its other tensors, and hold a tensor that is not."""
     marked, is_shown = as_samples(batch), False
     parts = _tree.flatten(marked, lambda part: type(part) is Samples).items
     sizes = {part.shape[0] for part in parts if is_array(part)}

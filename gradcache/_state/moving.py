@@ -5,7 +5,7 @@ other rules, each micro-batch starts from the state that the step found. The end
 as for a momentum encoder, or are averaged by rows, as a running "mean" is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Literal
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gradcache._state.buffers import Buffers, Slot
 from gradcache._state.weights import checksums
+from gradcache._torch.modules import BatchNorm, batch_counters, is_persistent
 from gradcache._torch.tensors import fetch
 
 Rule = Literal["equal", "mean", "order"]
@@ -32,6 +33,19 @@ class MovingState:
 
     def follows(self, rules: Mapping[Slot, Rule]) -> bool:
         return self._rules == {slot: rule for slot, rule in rules.items() if rule != "order"}
+
+    def moved_without_a_rule(self, rules: Container[Slot], suspects: Container[Slot]) -> list[Slot]:
+        """Apart from BatchNorm's state, and from caches, which are not saved and change shape."""
+        modules, start, found = self._modules, self._start, []
+        for slot in start.touched(modules, suspects):
+            module, now, then = modules[slot.module], slot.get(modules), start.value(modules, slot)
+            is_resized = now is None or then is None or now.shape != then.shape
+            is_statistic = isinstance(module, BatchNorm) and slot.name.startswith("running_")
+            is_cache = is_resized and not is_persistent(module, slot.name)
+            is_exempt = is_cache or is_statistic or now in set(batch_counters([module]))
+            if not (slot in rules or is_exempt) and start.has_changed(modules, slot):
+                found.append(slot)
+        return found
 
     def __bool__(self) -> bool:
         return bool(self._rules)

@@ -13,6 +13,7 @@ from gradcache._cleanup import finally_do
 
 # Autograd numbers the nodes that a thread makes. The clock shows the number of the next one.
 clock: Callable[[], int] = torch.autograd._get_sequence_nr
+will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]  # In this backward pass.
 in_functional_transform = torch._C._are_functorch_transforms_active
 
 

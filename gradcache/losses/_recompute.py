@@ -35,6 +35,9 @@ def recomputed(
         if first is None:
             losses = tile(index)
             first = losses.detach().clone()
+            if random.spared & random.moved_since(start):  # By the hooks, or by another thread?
+                with torch.no_grad():
+                    random.drawn_by(lambda: tile(index))
             return losses
         with nullcontext() if group is None else group.sharing_errors(), _rewound(random, start):
             losses = tile(index)
@@ -53,7 +56,6 @@ def _rewound(random: Randomness, start: RandomState) -> Iterator[None]:
         yield
     finally:
         random.restore(current)
-        random.settle()
 
 
 def _require_same(first: Tensor, again: Tensor, name: str) -> None:

@@ -152,7 +152,8 @@ def _mean(
     else:
         hooks = loss if foreign else None
         group = None if batch.spread is None else batch.spread.group
-        random = Randomness(Inventory(loss).generators, [index.device]) if foreign else None
+        generators = Inventory(loss).generators if foreign else ()
+        random = Randomness(generators, [index.device], spares_others=True) if foreign else None
         losses = torch.cat(
             [recomputed(partial(stripe, span), index[span], hooks, random, group) for span in spans]
         )
