@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from transformers import Wav2Vec2Model
 
 import gradcache
-from gradcache import GradCacheError, split
+from gradcache import GradCacheError, GradCacheWarning, split
 from tests.project.manual import blocks_by_heading
 from tests.support.measure import peak_bytes
 from tests.support.paths import ROOT
@@ -385,9 +385,9 @@ def test_a_width_drawn_in_the_forward_pools_the_micro_batches_that_drew_it():
 
     page, twin = set_up(SLIMMABLE), set_up(SLIMMABLE)
     seed()
-    gradcache.step(
-        page.model, split((page.images, page.labels), 2), F.cross_entropy, forward=forward
-    )
+    pieces = split((page.images, page.labels), 2)
+    with pytest.warns(GradCacheWarning, match="slowest route"):
+        gradcache.step(page.model, pieces, F.cross_entropy, forward=forward)
     seed()
     widths = torch.tensor([random.choice([4, 8]) for _ in range(4)]).repeat_interleave(2)[:7]
     for twin.model.width in 4, 8:
