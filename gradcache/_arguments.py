@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from gradcache._calling import accepts
 from gradcache._errors import GradCacheError, UsageError, is_too_large
 from gradcache._inputs import slips
-from gradcache._inputs.splitting import AutoSplit, MicroBatches
+from gradcache._inputs.splitting import AutoSplit, MicroBatches, with_its_collation
 from gradcache._options import Device, Forward, Options
 
 
@@ -151,4 +151,4 @@ def _checked(stream: Stream, name: str) -> Stream:
         raise UsageError(
             f"`forward` must be a function of (model, micro_batch), but is {forward!r:.60}."
         )
-    return stream
+    return stream._replace(batches=with_its_collation(batches))

@@ -248,6 +248,8 @@ def refuse_backward_through(activations: list[Entry]) -> None:
 
 
 class _Refusal(torch.autograd.Function):
+    """The identity, with a backward pass that refuses."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         return tensor.view_as(tensor)

@@ -60,6 +60,11 @@ class Randomness:
         for device in (*devices, *_accelerator_in_use()):
             self.include(device)
 
+    def track(self, generators: Iterable[Any]) -> None:
+        new = {id(each): each for each in generators if id(each) not in self._generators}
+        self._generators |= new
+        self._sources += map(_source, new.values())
+
     def include(self, device: torch.device) -> None:
         if device not in self._devices and device.type not in ("cpu", "meta"):
             self._devices.add(device)

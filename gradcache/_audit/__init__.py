@@ -31,6 +31,7 @@ from gradcache._errors import StartOver, warn_once
 from gradcache._inputs.left_padding import LeftPadded
 from gradcache._inputs.reader import MicroBatch
 from gradcache._memory.kept_graphs import KeptGraphs
+from gradcache._model.inventory import Inventory
 from gradcache._options import Options
 from gradcache._precision import Precision, distance
 from gradcache._state.buffers import Slot
@@ -201,6 +202,8 @@ class Audit:
         """A probe that knows what the model writes to and draws from, and the numbers it moves."""
         record, random = self.record, tower.random
         self._kept.make_room()
+        if tower.reader.collation:
+            random.track(Inventory(tower.reader.collation.collate).generators)
         probe = Probe(tower, self._cache.name, self._precision, self._options)
         random.spared -= record.generators
         with tower.leaving_no_trace():

@@ -138,7 +138,8 @@ class Comparison:
                 f"of the model. {messages.END} {CAUSES}"
             )
         is_random = any(result.is_random for result in trial.results)
-        if self._mixes(name, layout, trial, needs_proof=is_random):
+        tried = [trial] if trial is self._trials[0] else [trial, self._trials[0]]
+        if any(self._mixes(name, layout, each, needs_proof=is_random) for each in tried):
             message, self._found.mixes = messages.MIXING, True
         elif is_random:
             message, self._found.is_random = messages.RANDOM, True

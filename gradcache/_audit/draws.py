@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from gradcache._random import Randomness, accessors
 from gradcache._torch.modes import FunctionMode
 
-# What a uniform draw gives. The first is not the middle, where noise would cancel, and makes the two
-# values of `random.gauss` equal. The others take random branches both ways.
+# What a uniform draw gives. The first is not the middle, where noise would cancel, and makes the
+# two values of `random.gauss` equal. The others take random branches both ways.
 LEVELS = USUAL, LOW, HIGH = 0.625, 0.001, 0.999
 _MOST = 2_000  # Draws. A model may be drawing again until it likes the result.
 _WORDS = 624  # In the state of a Mersenne Twister.

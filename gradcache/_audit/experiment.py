@@ -33,9 +33,11 @@ def search(probe: Probe, pairs: list[Pair]) -> Verdict:
         is_known = attempts.run(
             collated.fetch, [x for pair in pairs for x in pair], probe.state.random
         )
-        verdict = run(collated) if is_known else None
-        if verdict and not (verdict.is_random and collated.has_one_row_each(pairs[0][0])):
-            return verdict
+        # If its draws cannot be held still, the micro-batches may do without the collator.
+        may_cut = is_known and collated.has_one_row_each(pairs[0][0])
+        with suppress(*[Unrepeatable] * bool(may_cut)):
+            if is_known and (verdict := run(collated)) and not (verdict.is_random and may_cut):
+                return verdict
     first = None
     is_cut = (reader.is_in_order and not reader.collation) or bool(batches[0].origins)
     for source in readings(batches, is_cut):
@@ -48,7 +50,8 @@ def search(probe: Probe, pairs: list[Pair]) -> Verdict:
             raise CannotAudit("its samples could be on dimension 0 or 1 of the input")
         if not source.is_guess or (is_clean and verdict.has_rows_first):
             return verdict
-        first = first or (verdict if source.dim == 0 else None)
+        grows = verdict.faults or not all(fits[0].is_shared for fits in verdict.layouts.values())
+        first = first or (verdict if source.dim == 0 and grows else None)
     if first is None:
         raise CannotAudit(attempts.reason)
     return first

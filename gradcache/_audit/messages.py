@@ -8,8 +8,8 @@ MIXING = (
     "{name} for one sample depends on the other samples in its micro-batch, so the model mixes the "
     "samples. Look for a mean, a maximum or attention over dimension 0, hand-written "
     "normalisation or a wrong `batch_first`. Move what needs the whole batch into `loss_fn`, and "
-    "use torch's BatchNorm layers, which are made exact. If the forward cuts the batch into halves, "
-    "such as chosen and rejected, cut it in `loss_fn`, or pass the pairs with `collate=`."
+    "use torch's BatchNorm layers, which are made exact. If the forward cuts the batch into "
+    "halves, such as chosen and rejected, cut it in `loss_fn`, or pass pairs with `collate=`."
 )
 REDUCTION = (
     "{name} has no row for each sample, yet it depends on the samples, as a mean does. Return what "

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
-from itertools import permutations
+from itertools import chain, pairwise, permutations
 from typing import Any
 
 import torch
@@ -55,7 +55,8 @@ class Joining:
         """Two micro-batches that would tell these layouts apart, if the choice matters."""
         with suppress(UsageError):
             if self._is_in_doubt(column, fits, self._batches):
-                pairs = (pair for x in batches[1:] for pair in permutations((x, batches[0])))
+                near = chain(((batch, batches[0]) for batch in batches[1:]), pairwise(batches[1:]))
+                pairs = chain.from_iterable(map(permutations, near))
                 return next(
                     ((a, b) for a, b in pairs if self._is_in_doubt(column, fits, (a, b))), None
                 )

@@ -49,6 +49,12 @@ class Collation:
         part._offset, self._offset, self._bytes = self._offset, self._offset + count, 0
         return part
 
+    def part(self, key: Any) -> "Collation":
+        """For one entry of each micro-batch."""
+        part = copy.copy(self)
+        part.collate = partial(_entry, self.collate, key)
+        return part
+
     def samples_of(self, indices: list[int]) -> list[list[Any] | None]:
         """Reading them again may draw random numbers."""
         if self._reread is not None:
@@ -114,6 +120,10 @@ def _reread(loader: DataLoader[Any], indices: list[int]) -> list[list[Any] | Non
     # Each tensor in shared memory would keep a file descriptor open.
     samples = [_tree.map_tensors(Tensor.clone, each) for each in islice(twin, count)]
     return samples + [None] * (count - len(samples))
+
+
+def _entry(collate: Collate, key: Any, samples: list[Any]) -> Any:
+    return collate(samples)[key]
 
 
 def _shallow(value: Any) -> Any:

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from numbers import Integral, Number
+from operator import is_
 from typing import Any, Generic, Literal, TypeVar, overload
+from weakref import WeakValueDictionary
 
+from gradcache import _tree
 from gradcache._errors import GradCacheError, UsageError
 from gradcache._inputs import arrays, budgets, lists, packing, rows
 from gradcache._inputs.collating import Collate, Collation, iterate
@@ -146,6 +149,31 @@ class MicroBatches(list[Any]):
     ) -> None:
         super().__init__(pieces)
         self.collation, self.doubt, self.is_in_order = collation, doubt, is_in_order
+        if collation is not None:
+            _collated[id(self)] = self
+
+
+_collated: WeakValueDictionary[int, MicroBatches] = WeakValueDictionary()  # Those that are alive.
+
+
+def with_its_collation(stream: Any) -> Any:
+    """A stream that was taken out of collated micro-batches, as by `zip(*batches)`, knows it again."""
+    for whole in list(_collated.values()) if type(stream) in (list, tuple) and stream else ():
+        if whole.collation is None or len(whole) != len(stream):
+            continue
+        if all(map(is_, stream, whole)):
+            return whole
+        keys = (
+            (_tree.contents_of(whole[0]) or ((), ()))[0]
+            if isinstance(whole[0], (list, tuple, Mapping))
+            else ()
+        )
+        for key in keys:
+            if all(own is batch[key] for own, batch in zip(stream, whole, strict=True)):
+                part = MicroBatches(stream, whole.collation.part(key))
+                part.destination = whole.destination
+                return part
+    return stream
 
 
 class AutoSplit:
@@ -207,8 +235,8 @@ class _Groups(Generic[T]):
         members = islice(batches, self._count)
         if isinstance(self._loader, (list, tuple, range)):  # They are in memory anyway.
             return MicroBatches(members)
-        collected = MicroBatches(self._collector.collect(members))
-        collected.collation = collation and collation.split_off(len(collected))
+        read = self._collector.collect(members)
+        collected = MicroBatches(read, collation and collation.split_off(len(read)))
         collected.destination = self._collector.destination
         return collected
 
