@@ -15,7 +15,7 @@ FILES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACK
 FOUNDATIONS = "_errors _tree _cleanup _torch _guard _precision _random _options _calling"
 FOUNDATIONS += " _model _memory _state"
 ENGINE = "_ranks _inputs _cache _encoder _tower _transaction _backward _engine"
-FEATURES = "_checks _batchnorm _parallel _audit _objective"
+FEATURES = "_batchnorm _parallel _audit _checks _objective"
 ENTRY_POINTS = "_arguments _assembly _stepping _autosize _step _deferred _verify"
 LAYERS = f"{FOUNDATIONS} {ENGINE} {FEATURES} {ENTRY_POINTS} losses __init__ integrations".split()
 
@@ -76,11 +76,15 @@ def test_few_files_reach_for_private_members():
 
 
 def test_only_the_encoder_calls_the_model():
-    """An integration may build a `forward=`, which the encoder then runs."""
+    """An integration may build a `forward=`, which the encoder then runs.
+
+    The reference of `verify` calls the model itself, so that it is independent of the step.
+    """
     found = nodes(ast.Call, ("losses", "integrations/grad_cache", "integrations/_sentence"))
     calls = [(path, ast.unparse(node.func)) for path, node in found]
     direct = re.compile(r"(^|\.)(model|_?forward|call_model)$")
-    assert {str(path) for path, name in calls if direct.search(name)} == {"_encoder.py"}
+    callers = {str(path) for path, name in calls if direct.search(name)}
+    assert callers == {"_encoder.py", "_verify/runs.py"}
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])

@@ -125,7 +125,7 @@ def test_a_queue_in_the_forward_needs_micro_state(has_batch_norm):
         if not has_batch_norm:
             without_batch_norm(each)
     pieces = split(page.loader(8, 8)[0], 2)
-    with pytest.raises(GradCacheError, match='bank.*state="micro"'):
+    with pytest.raises(GradCacheError, match=r'bank.*state="micro"'):
         gradcache.step(page.model, pieces, F.cross_entropy, forward=forward)
     options = {"state": "micro", "batch_norm": "micro"}
     gradcache.step(page.model, pieces, F.cross_entropy, forward=forward, **options)
