@@ -1,9 +1,15 @@
-"""For tests that count the model's calls, or that make the n-th call go wrong."""
+"""For tests of the audit: ways to take a step, and what an exact or a refused one leaves."""
 
+import copy
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
+import torch
+
+from gradcache import GradCacheError, cached_loss, split, step
 from gradcache._audit import Audit
+from tests.support.reference import assert_close, assert_same
 
 
 @contextmanager
@@ -18,3 +24,54 @@ def unaudited():
 
     with mock.patch.object(Audit, "__init__", disabled):
         yield
+
+
+def deferred(*arguments, **options):
+    """`step`, by way of `cached_loss`."""
+    (loss := cached_loss(*arguments, **options)).backward()
+    return loss.detach()
+
+
+def in_a_list(x, size=3):
+    return split(x, size)
+
+
+def from_a_generator(x, size=3):
+    return (piece.clone() for piece in x.split(size))
+
+
+# Each way to take a step with each way to deliver its micro-batches.
+every_way = pytest.mark.parametrize(
+    ("run", "cut"), [(run, cut) for run in (step, deferred) for cut in (in_a_list, from_a_generator)]
+)
+two_ways = pytest.mark.parametrize(("run", "cut"), [(step, in_a_list), (deferred, from_a_generator)])
+
+
+def assert_same_state(model, twin):
+    assert_same(model, twin)
+    for (name, ours), theirs in zip(model.named_buffers(), twin.buffers(), strict=True):
+        assert_close(ours.grad, theirs.grad, name=f"{name}.grad")
+
+
+def assert_trains_alike(model, cached, plain, batches):
+    """`cached(model, batch)` and `plain(twin, batch).backward()` agree in each step of a training."""
+    twin = copy.deepcopy(model)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.05, 0.5) for each in (model, twin)]
+    for batch in batches:
+        loss = cached(model, batch)
+        (expected := plain(twin, batch)).backward()
+        assert_close(loss, expected.detach(), name="loss")
+        assert_same_state(model, twin)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@contextmanager
+def refused(model, match=None):
+    """The block raises the library's error, and leaves the model as it was."""
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    with pytest.raises(GradCacheError, match=match):
+        yield
+    assert all(weight.grad is None for weight in model.parameters())
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
