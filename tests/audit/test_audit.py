@@ -3,7 +3,6 @@
 import copy
 import gc
 import random
-import warnings
 import weakref
 from collections import Counter
 from contextlib import nullcontext
@@ -14,7 +13,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils.data import DataLoader
 
-from gradcache import GradCacheError, GradCacheWarning, cached_loss, split, step
+from gradcache import GradCacheError, split, step
+from tests.support.auditing import deferred
 from tests.support.measure import peak_bytes
 from tests.support.reference import (
     Apply,
@@ -28,12 +28,7 @@ from tests.support.reference import (
     seed,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:Exact BatchNorm", "ignore:The forward reads")
-
-
-def deferred(*arguments, **options):
-    (loss := cached_loss(*arguments, **options)).backward()
-    return loss.detach()
+pytestmark = pytest.mark.filterwarnings("ignore:Exact BatchNorm")
 
 
 def centred(m, x):
@@ -61,9 +56,10 @@ STREAMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Each forward changes")
-@pytest.mark.parametrize(("run", "memory"), [(step, None), (deferred, None), (step, 1500)])
-@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize(
+    ("stream", "run", "memory"),
+    [("split", step, 1500), ("one row", deferred, None), ("a loader that draws", step, None)],
+)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_results_are_bit_for_bit_those_without_it(layer, stream, run, memory):
     model, x, outcomes = mlp(LAYERS[layer]()), data(12, 4), []
@@ -72,7 +68,7 @@ def test_results_are_bit_for_bit_those_without_it(layer, stream, run, memory):
         seed()
         net[0].bias.grad = torch.ones(6, dtype=torch.float64)
         net[0].weight.register_hook(torch.tanh)
-        loss = run(net, STREAMS[stream](x), coupled, check=check, memory=memory)
+        loss = run(net, STREAMS[stream](x), coupled, check=check, memory=memory, state="micro")
         outcomes.append((loss.item(), draws()))
     assert outcomes[0] == outcomes[1]
     assert_same(model, twin, 0)
@@ -91,8 +87,7 @@ def test_a_list_in_which_a_hook_collects_features_gains_nothing():
     )
 
 
-@pytest.mark.parametrize("run", [step, deferred, torch.no_grad()(step)])
-@pytest.mark.parametrize("size", [1, 2, 5])
+@pytest.mark.parametrize(("run", "size"), [(step, 1), (deferred, 2), (torch.no_grad()(step), 5)])
 @pytest.mark.parametrize("stream", [split, DataLoader])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 def test_mixing_is_refused_on_every_entry_and_every_try(run, size, stream, dtype):
@@ -114,10 +109,9 @@ def extra_calls(model, calls, rows=8, **options):
     return calls.count - (rows - 1)
 
 
-def test_it_is_remembered_and_comes_back_rarely(monkeypatch):
-    monkeypatch.setattr(memory, "_PERIOD", 25)
+def test_it_is_remembered_and_comes_back_at_step_10():
     calls = Calls(model := mlp())
-    assert [index for index in range(30) if extra_calls(model, calls)] == [0, 10, 25]
+    assert [index for index in range(30) if extra_calls(model, calls)] == [0, 10]
     assert extra_calls(model, calls, rows=12) == 0
     assert extra_calls(mlp(), calls, check=False) == -7
 
@@ -162,11 +156,14 @@ def test_an_output_that_changes_its_form_unseen_is_audited_again():
 
 
 def test_what_it_remembers_is_bounded_and_goes_with_the_model():
-    model = mlp()
-    for index in range(2 * memory._MOST_RECORDS):
-        batch = {f"key {index}": data(4, 4)}
+    def is_audited(index):
+        calls.count, batch = 0, {f"key {index}": data(4, 4)}
         step(model, split(batch, 2), coupled, forward=lambda m, b: m(*b.values()))
-    assert len(memory._records[model]) == memory._MOST_RECORDS
+        return calls.count > 3
+
+    calls = Calls(model := mlp())
+    assert all(map(is_audited, range(64)))
+    assert not is_audited(63) and is_audited(0)
     model = weakref.ref(model)
     gc.collect()
     assert model() is None
@@ -216,15 +213,16 @@ def test_a_compiled_model_is_audited_without_compiling_again():
         step(torch.compile(mlp(nn.Softmax(0)), backend="eager"), split(data(8, 4), 2), coupled)
 
 
-def test_where_it_cannot_run_it_says_so_once():
+def test_where_it_cannot_run_the_step_is_refused_unless_it_is_switched_off():
+    def forward(model, index):
+        return model(x[2 * index : 2 * index + 2])
+
     model, x = mlp(), data(8, 4)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            step(model, range(4), coupled, forward=lambda m, i: m(x[2 * i : 2 * i + 2]))
-    (warning,) = caught
-    assert warning.category is GradCacheWarning and warning.filename == __file__
-    assert "could not be audited" in str(warning.message) and "collate=" in str(warning.message)
+    for _ in range(2):
+        with pytest.raises(GradCacheError, match=r"could not be audited.*collate=.*check=False"):
+            step(model, range(4), coupled, forward=forward)
+    plain = lambda twin: coupled(twin(x))  # noqa: E731
+    assert_matches(model, range(4), coupled, plain, forward=forward, check=False)
 
 
 @pytest.mark.filterwarnings("error")

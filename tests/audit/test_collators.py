@@ -33,7 +33,7 @@ def by_loader(samples, collate, **options):
 
 
 def by_group(samples, collate, **options):
-    return next(iter(group(by_loader(samples, collate, **options), len(samples))))
+    return next(iter(group(by_loader(samples, collate, **options), 99)))
 
 
 ROUTES = {
@@ -152,7 +152,12 @@ def with_a_neighbour(samples):
 def test_a_collator_that_couples_the_samples_is_refused(collate, route):
     model, batches = mlp(), ROUTES[route](list(data(12, 4)), collate)
     with refused(model, "collat"):
-        step(model, batches, lambda z, w: coupled(z * w[:, None]), forward=lambda m, b: (m(b[0]), b[1]))
+        step(
+            model,
+            batches,
+            lambda z, w: coupled(z * w[:, None]),
+            forward=lambda m, b: (m(b[0]), b[1]),
+        )
 
 
 class Augmented(Dataset):

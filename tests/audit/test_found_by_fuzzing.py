@@ -123,7 +123,8 @@ def test_sorted_rows_that_are_in_order_in_the_audit():
 
 def test_mixing_when_the_first_samples_are_equal():
     x = X[:2].repeat_interleave(4, 0)
-    assert_refused(nn.Sequential(linear(3), Apply(lambda x: x - x.mean(0))), split(x, 2), "mixes")
+    model = nn.Sequential(linear(3), Apply(lambda x: x - x.mean(0)))
+    assert_refused(model, split(x, 2), "mixes|not a sum over micro-batches")
 
 
 @pytest.mark.parametrize("size", [1, 2])

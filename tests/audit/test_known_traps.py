@@ -90,9 +90,8 @@ def test_a_stack_of_layers_or_heads(forward, size):
 @pytest.mark.parametrize("layer", [nn.Identity, nn.BatchNorm1d])
 def test_two_views_in_one_call(layer, size):
     model, views, loss = mlp(layer(6)), (data(8, 4), data(8, 4)), NTXentLoss()
-    with one_warning("stacks 2 views"):
-        batches, forward = split(views, size), lambda m, b: m(torch.cat(b))
-        assert_exact(model, views, batches, lambda z: loss(*z.chunk(2)), forward)
+    batches, forward = split(views, size), lambda m, b: m(torch.cat(b))
+    assert_exact(model, views, batches, lambda z: loss(*z.chunk(2)), forward)
     model.zero_grad()
     assert_exact(model, views, split(views, size), loss, lambda m, b: m(torch.cat(b)).chunk(2))
 
@@ -119,8 +118,7 @@ def test_dinos_multi_crop_wrapper(layer, size):
     backbone = nn.Sequential(nn.Conv2d(3, 4, 3), nn.GELU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     model = Apply(multi_crop, backbone=backbone.double(), head=mlp(layer(6)))
     crops = [data(8, 3, side, side) for side in (6, 6, 4, 4, 4)]
-    with one_warning("stacks 5 views"):
-        assert_exact(model, crops, split(crops, size), coupled, call)
+    assert_exact(model, crops, split(crops, size), coupled, call)
 
 
 # Padding.
@@ -294,7 +292,7 @@ def test_dropout_that_is_seeded_by_a_call_counter(gain, autocast):
 
     model, x = Apply(forward, {"calls": torch.tensor(0)}, **layers).double(), data(16, 16)
     in_order = lambda twin: coupled(torch.cat([twin(piece) for piece in x.split(4)]))  # noqa: E731
-    assert_matches(model, split(x, 4), coupled, in_order)
+    assert_matches(model, split(x, 4), coupled, in_order, state="micro")
 
 
 def contrast_and_enqueue(model, queries, keys):
@@ -321,10 +319,10 @@ def test_mocos_queue():
         outputs = [twin(*batch) for batch in split(views, 4)]
         return F.cross_entropy(*map(torch.cat, zip(*outputs, strict=True)))
 
-    with one_warning("reads a buffer that it also writes (Apply.queue"):
-        for _ in range(2):
-            assert_matches(model, split(views, 4), F.cross_entropy, in_order)
-            model.zero_grad()
+    assert_refused(r'(?s)queue.*state="micro"', model, split(views, 4), F.cross_entropy)
+    for _ in range(2):
+        assert_matches(model, split(views, 4), F.cross_entropy, in_order, state="micro")
+        model.zero_grad()
 
     loss_fn = lambda *pair: F.cross_entropy(*contrast_and_enqueue(mended, *pair))  # noqa: E731
     plain = lambda twin: F.cross_entropy(*twin(*views))  # noqa: E731

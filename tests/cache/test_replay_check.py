@@ -42,7 +42,7 @@ def test_hidden_python_state_is_caught(dtype, strength):
             lambda z: coupled(z),
             forward=lambda m, x: {"z": m(x)},
         )
-    for part in ("micro-batch 0", "output['z'] differs by", "call counter", "check=False"):
+    for part in ("did not repeat", "call counter", "registered buffer"):
         assert part in str(caught.value)
     assert all(p.grad is None for p in model.parameters())
 
@@ -58,7 +58,7 @@ def test_dynamic_rotary_scaling_in_attributes_is_caught():
         m.longest = max(m.longest, len(x))
         return x / m.longest
 
-    with pytest.raises(GradCacheError, match="micro-batch 0"):
+    with pytest.raises(GradCacheError, match="did not repeat|number of rows"):
         step(mlp(Apply(layer, longest=0)), data(7, 4).split([2, 3, 2]), coupled)
 
 

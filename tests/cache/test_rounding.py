@@ -24,8 +24,14 @@ def cudnn_defaults(monkeypatch):
     monkeypatch.setattr(rounding, "uses_tf32", lambda _, op: uses_tf32(torch.device("cuda"), op))
 
 
-def jitter(size):
-    return Apply(lambda m, x: x * (1 + size * NOISE.choice([-1, 1]) * NOISE.uniform(0.5, 1)))
+def jitter(size, dtype=torch.float32):
+    """Like real rounding, it goes away where the audit computes in a wider type."""
+
+    def layer(m, x):
+        noise = size * NOISE.choice([-1, 1]) * NOISE.uniform(0.5, 1)
+        return x * (1 + noise * (x.dtype == dtype))
+
+    return Apply(layer)
 
 
 CONVOLUTIONS = {
@@ -48,12 +54,14 @@ def test_tf32_convolutions_raise_no_false_alarm(kind, norm):
 
 
 @pytest.mark.usefixtures("cudnn_defaults")
+@unaudited()
 def test_a_model_without_them_keeps_the_tolerance_of_float32():
     with pytest.raises(GradCacheError, match="at most 1e-04"):
         step(mlp(jitter(5e-3)).float(), split(torch.randn(32, 4), 2), coupled)
 
 
 @pytest.mark.usefixtures("cudnn_defaults")
+@unaudited()
 def test_so_does_one_that_has_switched_tf32_off(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "conv", SimpleNamespace(fp32_precision="ieee"))
     model = nn.Sequential(nn.Conv1d(2, 2, 1), jitter(5e-4))
@@ -68,24 +76,16 @@ def flipping(calls_with_a_flip, noise):
     def route(m, x):
         return torch.cat([-x[:1], x[1:]]) if next(calls) in calls_with_a_flip else x
 
-    return mlp(Apply(route), jitter(noise))
+    return mlp(Apply(route), jitter(noise, torch.float64))
 
 
+@pytest.mark.parametrize(("flips", "noise"), [({20}, 1e-12), ({20, 22}, 1e-12), ({20}, 0)])
 @unaudited()
-def test_one_flipped_choice_is_a_warning():
-    model = flipping({20}, noise=1e-12)
-    with pytest.warns(UserWarning, match="isolated sample"):
-        step(model, split(data(32, 4), 2), coupled)
-    assert all(parameter.grad is not None for parameter in model.parameters())
-
-
-@pytest.mark.parametrize(("flips", "noise"), [({20, 22}, 1e-12), ({20}, 0)])
-@unaudited()
-def test_more_flips_or_one_on_a_repeatable_device_are_an_error(flips, noise):
+def test_a_flipped_choice_is_an_error(flips, noise):
     with pytest.raises(GradCacheError, match=r"micro-batch 4 .* differs by"):
         step(flipping(flips, noise), split(data(32, 4), 2), coupled)
 
 
 @pytest.mark.filterwarnings("error")
-def test_rounding_alone_is_neither():
+def test_rounding_alone_is_none():
     assert_in_order(flipping((), noise=1e-12), data(32, 4))

@@ -49,7 +49,6 @@ def on_latents(extra, z):
     return coupled(z)
 
 
-@pytest.mark.filterwarnings("ignore:This Sequential could not be audited")
 @pytest.mark.parametrize("route", ["audited", "unchecked", "kept graphs", "batch norm"])
 @pytest.mark.parametrize("kind", EXTRAS)
 def test_only_a_loss_that_reads_it_is_refused(kind, route):

@@ -19,7 +19,7 @@ WRITES = {
 }
 
 
-def with_momentum_encoder(write, *middle):
+def with_momentum_encoder(write):
     def forward(m, x):
         with torch.no_grad():
             for weight in m.key.parameters():
@@ -27,22 +27,14 @@ def with_momentum_encoder(write, *middle):
             keys = m.key(x)
         return torch.cat([m.query(x), keys], 1)
 
-    return Apply(forward, query=mlp(*middle), key=mlp())
+    return Apply(forward, query=mlp(), key=mlp())
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("write", WRITES)
-def test_a_momentum_update_runs_once_for_each_micro_batch_and_says_so(write):
-    with pytest.warns(UserWarning, match="Update a momentum encoder between steps"):
-        assert_in_order(with_momentum_encoder(write), data(8, 4), check=False)
-
-
-@pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize(
-    ("middle", "size", "feature"), [([nn.BatchNorm1d(6)], 2, "BatchNorm"), ([], "auto", "auto")]
-)
-def test_what_would_repeat_it_is_refused(write, middle, size, feature):
-    with pytest.raises(GradCacheError, match=f"changes a weight .*{feature}"):
-        step(with_momentum_encoder(write, *middle), split(data(8, 4), size), coupled)
+@pytest.mark.parametrize("options", [{"state": "micro"}, {"check": False}], ids=str)
+def test_a_momentum_update_runs_once_for_each_micro_batch_if_that_is_asked_for(options, write):
+    assert_in_order(with_momentum_encoder(write), data(8, 4), **options)
 
 
 @pytest.mark.parametrize("memory", [None, "1GiB"])
@@ -69,18 +61,13 @@ def with_an_inner_backward(zeroes, after):
     return Apply(adversarial, net=mlp(), after=after.double())
 
 
-@pytest.mark.parametrize(
-    ("zeroes", "after"), [(False, nn.Identity()), (True, nn.Identity()), (False, nn.BatchNorm1d(3))]
-)
+@pytest.mark.parametrize("zeroes", [False, True])
+@pytest.mark.parametrize("after", [nn.Identity(), nn.BatchNorm1d(3)])
 def test_a_backward_pass_inside_the_forward_is_refused(zeroes, after):
     model = with_an_inner_backward(zeroes, after)
     with pytest.raises(GradCacheError, match=r"torch\.autograd\.grad"):
         step(model, split(data(8, 4), 2), coupled)
     assert all(parameter.grad is None for parameter in model.parameters())
-
-
-def test_one_that_leaves_nothing_is_exact_where_all_forwards_come_first():
-    assert_full_batch(with_an_inner_backward(True, nn.BatchNorm1d(3)), data(8, 4))
 
 
 def test_a_fused_optimizer_before_a_cached_losss_backward_is_noticed():

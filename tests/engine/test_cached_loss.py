@@ -1,6 +1,7 @@
 import copy
 import gc
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from gradcache import GradCacheError, cached_loss, split, step
 from gradcache._ranks.ranks import Ranks
 from gradcache._ranks.wrapper import Wrapper
-from tests.support.auditing import unaudited
+from tests.support.auditing import beside_a_thread, unaudited
 from tests.support.faults import Fault
 from tests.support.measure import peak_bytes
 from tests.support.models import update_in_place
@@ -79,7 +80,7 @@ def test_what_happens_before_the_backward_pass_is_left_alone():
     model, x = mlp(nn.Dropout(0.5), Apply(update_in_place, {"mean": data(6)})), data(8, 4)
     twin, after = copy.deepcopy(model), []
     for net, run in (
-        (model, lambda: cached_loss(model, split(x, 2), coupled)),
+        (model, lambda: cached_loss(model, split(x, 2), coupled, state="micro")),
         (twin, lambda: coupled(torch.cat([twin(piece) for piece in x.split(2)]))),
     ):
         seed()
@@ -113,6 +114,7 @@ def test_autograd_grad_and_hooks():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@unaudited()  # The audit computes in float32.
 def test_autocast_is_restored_and_a_scaler_reaches_everything(dtype):
     seen = set()
     model = mlp(Apply(lambda m, x: seen.add(x.dtype) or x)).float()
@@ -200,7 +202,7 @@ def test_what_was_frozen_at_the_call_gets_no_gradient():
     model, x = mlp(), data(6, 4)
     twin = copy.deepcopy(model)
     for net, run in (
-        (model, lambda: cached_loss(model, split(x, 2), coupled)),
+        (model, lambda: cached_loss(model, split(x, 2), coupled, state="micro")),
         (twin, lambda: coupled(twin(x))),
     ):
         net[2].requires_grad_(False)
@@ -211,12 +213,14 @@ def test_what_was_frozen_at_the_call_gets_no_gradient():
     assert_same(model, twin)
 
 
-def test_an_input_overwritten_before_the_backward_pass_is_caught():
+@pytest.mark.parametrize("surroundings", [nullcontext, beside_a_thread])
+def test_an_input_overwritten_before_the_backward_pass_is_caught(surroundings):
     model, x = mlp(*(nn.Linear(6, 6) for _ in range(12))), data(12, 4)
-    loss = cached_loss(model, split(x, 2), coupled)
-    x.normal_()
-    with pytest.raises(GradCacheError, match="did not repeat"):
-        loss.backward()
+    with surroundings():
+        loss = cached_loss(model, split(x, 2), coupled)
+        x.normal_()
+        with pytest.raises(GradCacheError, match="did not repeat"):
+            loss.backward()
 
 
 def test_a_trainable_input_changed_before_the_backward_pass_is_caught_without_the_check():

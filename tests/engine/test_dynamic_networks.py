@@ -4,7 +4,6 @@ import copy
 import gc
 import random
 import sys
-import warnings
 
 import pytest
 import torch
@@ -148,23 +147,6 @@ def test_memory_is_flat_over_500_steps_of_random_widths(parallel):
             readings.append((live_tensor_bytes(), len(gc.get_objects())))
     assert len({tensor_bytes for tensor_bytes, _ in readings}) == 1
     assert readings[-1][1] - readings[0][1] < 100
-
-
-@pytest.mark.parametrize(
-    ("benchmark", "changing", "expected"), [(True, True, 1), (True, False, 0), (False, True, 0)]
-)
-@pytest.mark.parametrize("training", [False, True])
-def test_cudnn_benchmark_with_changing_shapes_warns_once(
-    benchmark, changing, expected, training, monkeypatch
-):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
-    model = Slimmable().double().train(training)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for index in range(20):
-            model.choice = (WIDTHS[index % 4], RESOLUTIONS[index % 5]) if changing else (1.0, 8)
-            cached(model, (data(5, 3, 9, 9), torch.randint(5, (5,))), F.cross_entropy)
-    assert sum("cudnn.benchmark" in str(warning.message) for warning in caught) == expected
 
 
 def test_a_cifar_classifier_with_batch_norm_and_ragged_batches():

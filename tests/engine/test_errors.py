@@ -14,6 +14,11 @@ def varying(function):
     return {"forward": lambda model, x: function(model(x), len(x) == 1)}
 
 
+def unchecked(function):
+    """Without the audit, which would come upon the difference first."""
+    return {**varying(function), "check": False}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -30,10 +35,10 @@ def varying(function):
         ({"loss_fn": lambda z: z.detach().sum()}, "does not depend on anything trainable"),
         ({"loss_fn": lambda a, b: a.sum()}, "loss cannot take the model's output"),
         ({"loss_fn": CLIPLoss}, r"such as `CLIPLoss\(\)`"),
-        (varying(lambda z, last: (z,) if last else z), "micro-batch 3, the structure is a tuple"),
-        (varying(lambda z, last: (z, None if last else z)), r"output\[1\] is a NoneType"),
-        (varying(lambda z, last: (z, "b" if last else "a")), r"output\[1\] is 'b', not 'a'"),
-        (varying(lambda z, last: z[:, :2] if last else z), r"\(1, 2\) in micro-batch 3"),
+        (unchecked(lambda z, last: (z,) if last else z), "micro-batch 3, the structure is a tuple"),
+        (varying(lambda z, last: (z, None if last else z)), r"output\[1\] cannot be joined.*None"),
+        (varying(lambda z, last: (z, "b" if last else "a")), r"output\[1\] cannot be joined.*'b'"),
+        (unchecked(lambda z, last: z[:, :2] if last else z), r"\(1, 2\) in micro-batch 3"),
         (varying(lambda z, last: z.float() if last else z), "float32.* in micro-batch 3"),
         (varying(lambda z, last: z.sum() if last else z), "cannot be joined"),
         (

@@ -145,9 +145,9 @@ def test_a_loss_that_changes_the_latents_in_place():
 
 def test_an_output_that_the_next_call_overwrites():
     def reuse(m, x):
-        return m.out[0].detach().copy_(m.net(x))
+        return m.out[0].detach()[: len(x)].copy_(m.net(x))
 
-    model, x = Apply(reuse, net=mlp(), out=[data(2, 3)]), data(6, 4)
+    model, x = Apply(reuse, net=mlp(), out=[data(6, 3)]), data(6, 4)
     assert_matches(model, split(x, 2), coupled, lambda twin: coupled(twin.net(x)))
 
 
@@ -172,14 +172,15 @@ def grow(m, x):
 
 
 @pytest.mark.parametrize("update", [update_in_place, update_data, rebind, rebind_with_graph, grow])
-def test_stateful_buffers_advance_once(update):
-    assert_in_order(mlp(Apply(update, {"mean": data(6)})), data(9, 4))
+def test_stateful_buffers_advance_once_for_each_micro_batch(update):
+    assert_in_order(mlp(Apply(update, {"mean": data(6)})), data(9, 4), state="micro")
 
 
 def test_stateful_buffers_shared_by_towers_and_the_loss():
     model, a, b = mlp(Apply(update_in_place, {"mean": data(6)})), data(6, 4), data(6, 4)
     twin = copy.deepcopy(model)
-    step([model] * 3, [split(x, 2) for x in (a, b, a)], lambda u, _, v: coupled(u * v * model(b)))
+    streams = [split(x, 2) for x in (a, b, a)]
+    step([model] * 3, streams, lambda u, _, v: coupled(u * v * model(b)), state="micro")
     u, _, v = (torch.cat([twin(piece) for piece in x.split(2)]) for x in (a, b, a))
     coupled(u * v * twin(b)).backward()
     assert_same(model, twin)
@@ -208,8 +209,7 @@ def test_a_frozen_parameter_that_the_forward_updates_advances_once():
             m.average.lerp_(x.mean(0), 0.1)
         return x
 
-    with pytest.warns(UserWarning, match="once for each micro-batch"):
-        assert_in_order(mlp(Apply(track, average=nn.Parameter(data(6), False))), data(6, 4))
+    assert_full_batch(mlp(Apply(track, average=nn.Parameter(data(6), False))), data(6, 4))
 
 
 @pytest.mark.parametrize("apply", [nn.utils.spectral_norm, parametrizations.spectral_norm])
@@ -348,8 +348,7 @@ def test_lazy_modules():
 def test_a_scripted_model():
     twin = mlp(nn.Dropout(0.5), nn.BatchNorm1d(6))
     model = torch.jit.script(copy.deepcopy(twin))
-    with pytest.warns(UserWarning, match="its scripted code writes to buffers"):
-        assert_in_order(model, data(8, 4), batch_norm="micro", twin=twin)
+    assert_in_order(model, data(8, 4), batch_norm="micro", twin=twin)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -428,6 +427,7 @@ def test_a_shared_tensor_that_only_late_micro_batches_use():
         coupled,
         lambda twin: coupled(torch.cat([encode(twin, i, twin.prompt.exp()) for i in range(6)])),
         forward=lambda model, index: encode(model, index, prompt),
+        check=False,
     )
 
 

@@ -1,4 +1,4 @@
-"""Mistyped calls get a message that names the slip. Those that can work only get a warning."""
+"""Mistyped calls get a message that names the slip. Harmless ones get a warning."""
 
 import copy
 import io
@@ -20,7 +20,6 @@ def call(function=step, **arguments):
     return function(**{"model": mlp(), "batches": split(X, 2), "loss_fn": coupled, **arguments})
 
 
-@pytest.mark.filterwarnings("ignore:`batches`")
 @pytest.mark.parametrize("function", [step, cached_loss, verify])
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -29,7 +28,10 @@ def call(function=step, **arguments):
         ({"batches": [split(X, "auto")] * 2}, r"2 streams.*\(model, model\)"),
         ({"batches": (X, torch.arange(4))}, r"parts of one batch.*split\(\(x, y\)"),
         ({"batches": (X, X), "loss_fn": CLIPLoss()}, "parts of one batch"),
+        ({"batches": (X, X)}, "parts of one batch"),
         ({"batches": TensorDataset(X)}, "is a data set"),
+        ({"batches": TensorDataset(data(2, 2, 4))}, "is a data set"),
+        ({**TOWERS, "batches": PAIRS}, "zipped"),
         ({"model": split(X, 2), "batches": mlp()}, "model comes first"),
         ({"model": (split(X, 2),) * 2, "batches": (mlp(), mlp())}, "model comes first"),
         ({**TOWERS, "batches": next(iter(group(PAIRS, 2)))}, r"one stream\b.*zip\(\*batches\)"),
@@ -57,9 +59,6 @@ def test_refused(arguments, message, function):
         ({"offload": "cpu"}, "names a directory"),
         ({"memory": 6}, '"6GiB"'),
         ({"check": "false"}, "counts as True"),
-        ({"batches": (X, X)}, "parts of one batch"),
-        ({"batches": TensorDataset(data(2, 2, 4))}, "is a data set"),
-        ({**TOWERS, "batches": PAIRS}, "zipped"),
     ],
 )
 def test_accepted_with_a_warning(arguments, message, tmp_path, monkeypatch):

@@ -271,6 +271,7 @@ def test_one_pass_when_gradients_are_off(mode):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@unaudited()  # The audit computes in float32.
 def test_autocast_covers_both_passes_and_not_the_backward(dtype):
     seen = []
 

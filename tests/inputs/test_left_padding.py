@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from gradcache import GradCacheWarning, cached_loss, split, step, verify
+from gradcache import cached_loss, split, step, verify
 from gradcache.losses import MaxSimLoss
 from tests.support.language import LENGTHS, language_model, padded_text
 from tests.support.reference import assert_close, assert_matches, assert_same, coupled
@@ -189,14 +189,13 @@ def test_hooks_that_the_first_call_installs_are_there_once(left):
 
 def test_an_added_entry_that_cannot_be_cut_stays_as_it_is():
     model, batch, scale = language_model("llama"), padded_text(), torch.arange(16.0) / 16
-    with pytest.warns(GradCacheWarning, match="could not be audited"):
-        assert_matches(
-            model,
-            [(piece, scale) for piece in split(batch, tokens=TOKENS)],
-            coupled,
-            lambda twin: coupled(last_token(twin, batch) * scale),
-            forward=lambda model, b: last_token(model, b[0]) * b[1],
-        )
+    assert_matches(
+        model,
+        [(piece, scale) for piece in split(batch, tokens=TOKENS)],
+        coupled,
+        lambda twin: coupled(last_token(twin, batch) * scale),
+        forward=lambda model, b: last_token(model, b[0]) * b[1],
+    )
 
 
 @pytest.mark.parametrize("forward", [masked_tokens, without_positions])

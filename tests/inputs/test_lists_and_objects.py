@@ -1,6 +1,5 @@
 """`split` on lists, unknown objects and aliases, and with `collate=`."""
 
-import warnings
 from collections import deque
 from types import SimpleNamespace
 
@@ -44,15 +43,13 @@ def test_equal_samples_beside_a_tensor_stay_samples_in_a_piece_of_their_length()
     assert_splits(mlp(), batch, lambda m, b: pool(m, b["x"]) * b["w"])
 
 
-@pytest.mark.parametrize("views", [2, 3, 5])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("kind", "views"), [(list, 2), (list, 3), (tuple, 5)])
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_a_list_of_views_stays_positional_and_is_noted_as_doubtful(views, size):
+def test_a_short_list_or_a_tuple_of_views_stays_positional(kind, views, size):
     model = Apply(lambda m, *xs: sum(m.net(x) * i for i, x in enumerate(xs, 1)), net=mlp())
-    batch = list(data(views, 7, 4))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        pieces = assert_splits(model, batch, lambda m, b: m(*b), size)
-    assert len(caught) == (views > 3) and f"{views} samples" in pieces.doubt
+    batch = kind(data(views, 7, 4))
+    pieces = assert_splits(model, batch, lambda m, b: m(*b), size)
     model.zero_grad()
     assert_matches(model, pieces, coupled, lambda twin: coupled(twin(*batch)))
 
@@ -60,8 +57,8 @@ def test_a_list_of_views_stays_positional_and_is_noted_as_doubtful(views, size):
 @pytest.mark.parametrize(
     "batch", [list(data(8, 20, 4)), {"x": list(data(3, 3, 4)), "w": data(3)}], ids=["bare", "dict"]
 )
-def test_a_list_that_could_be_samples_is_not_cut_in_silence(batch):
-    with pytest.warns(UserWarning, match="could be . samples.*collate="):
+def test_a_list_that_could_be_samples_is_refused(batch):
+    with pytest.raises(GradCacheError, match="could be . samples.*collate="):
         split(batch, 2)
 
 
@@ -160,16 +157,15 @@ def test_collate(how):
     assert_matches(mlp(), pieces, coupled, plain, forward=mean_frame)
     assert verify(mlp(), pieces, coupled, forward=mean_frame).ok
     cached_loss(mlp(), pieces, coupled, forward=mean_frame).backward()
-    assert pieces.collate is padded
     if "tokens" in how:
-        assert [list(map(len, own)) for own in pieces.samples] == [[2, 2], [5], [1, 1], [3, 2]]
+        lengths = split(samples, collate=lambda some: list(map(len, some)), **how)
+        assert lengths == [[2, 2], [5], [1, 1], [3, 2]]
 
 
 def test_collate_takes_a_data_set_and_tokenized_samples():
     assert split(TensorDataset(data(5)), 2, collate=len) == [2, 2, 1]
     samples = [{"input_ids": [1] * n} for n in LENGTHS]
     assert split(samples, 3, tokens=10, collate=len) == [2, 2, 3]
-    assert split(data(4), 2).samples is None
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_verify_notices_pooling_that_reads_the_padding():
     pieces = split(text([2, 9, 4, 1]), tokens=9)
     options = {"forward": lambda m, b: tokens_of(m, b)[0].mean(1), "check": False}
     report = verify(encoder(), pieces, coupled, **options)
-    assert not report.ok and "Trimming may be the cause" in " ".join(str(report).split())
+    assert not report.ok and "padding" in report.cause
 
 
 def test_what_cannot_be_put_back_is_refused():

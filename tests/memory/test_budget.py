@@ -77,7 +77,7 @@ def test_graphs_made_on_another_thread_are_counted():
 @pytest.mark.parametrize("memory", [0, 500, 1000, 1500, 10**6])
 def test_any_budget_is_exact_with_randomness_and_state(memory):
     model = mlp(nn.Dropout(0.3), Apply(update_in_place, {"mean": data(6)}))
-    assert_in_order(model, data(11, 4), memory=memory)
+    assert_in_order(model, data(11, 4), memory=memory, state="micro")
 
 
 @pytest.mark.parametrize("memory", [0, 2000, 10**6])

@@ -12,4 +12,5 @@ def test_a_cached_view_does_not_keep_its_base_alive():
         batches = split(data(rows, 4), 2)
         return peak_bytes(lambda: step(model, batches, coupled, forward=lambda m, x: m(x)[:, 0]))
 
+    peak(4)  # The audit is not what is measured.
     assert peak(64) < 1.1 * peak(4)

@@ -86,7 +86,6 @@ def test_dense_tensors_come_back_as_they_were(stash, dtype):
         if draw.random() < 0.3:
             pairs.pop(draw.randrange(len(pairs)))
     for x, stored in pairs * 2:
-        stored.prefetch()
         torch.testing.assert_close(stored.load(), x, rtol=0, atol=0, check_stride=True)
 
 

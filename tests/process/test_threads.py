@@ -13,7 +13,7 @@ import torch
 import torch._dynamo
 from torch import nn
 
-from gradcache import _random, split, step, verify
+from gradcache import split, step, verify
 from gradcache.losses import ContrastiveLoss
 from tests.support.models import block
 from tests.support.paths import ROOT
@@ -91,10 +91,8 @@ def test_a_generator_that_only_another_thread_draws_from_is_never_rewound(kind, 
 
 @pytest.mark.parametrize("kind", [*DRAWS, "dropout"])
 @pytest.mark.parametrize("has_norm", [False, True])
-def test_the_models_own_draws_are_replayed_however_busy_other_threads_are(
-    kind, has_norm, monkeypatch
-):
-    monkeypatch.setattr(_random, "work_of_other_threads", object)
+@prefetching(lambda: sum(range(1000)))
+def test_the_models_own_draws_are_replayed_however_busy_other_threads_are(kind, has_norm):
     layer = nn.Dropout(0.3) if kind == "dropout" else Apply(lambda m, x: x * DRAWS[kind]())
     if not has_norm:
         return assert_in_order(mlp(layer), data(12, 4))
@@ -106,8 +104,8 @@ def test_the_models_own_draws_are_replayed_however_busy_other_threads_are(
     assert_matches(model, split(x, 2), coupled, plain)
 
 
-def test_verify_repeats_the_draws_however_busy_other_threads_are(monkeypatch):
-    monkeypatch.setattr(_random, "work_of_other_threads", object)
+@prefetching(lambda: sum(range(1000)))
+def test_verify_repeats_the_draws_however_busy_other_threads_are():
     assert verify(mlp(nn.Dropout(0.3)), split(data(8, 4), 2), coupled).ok
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from gradcache import cached_loss, split, step
+from gradcache import GradCacheError, split, step
 from gradcache._state import sums
-from tests.support.auditing import unaudited
+from tests.support.auditing import deferred, unaudited
 from tests.support.measure import peak_bytes
 from tests.support.reference import Apply, assert_same
 
@@ -35,10 +35,6 @@ def errors(run, rows, dtype=torch.bfloat16, norm=nn.LayerNorm):
     return [float((gradient - expected).norm() / expected.norm()) for gradient in found]
 
 
-def deferred(*arguments):
-    cached_loss(*arguments).backward()
-
-
 @pytest.mark.parametrize(
     ("run", "rows", "options"),
     [
@@ -61,12 +57,13 @@ def test_without_room_on_the_device_the_totals_are_on_the_host(monkeypatch):
     assert ours <= 1.5 * plain
 
 
-def test_without_room_anywhere_it_says_so(monkeypatch):
+def test_without_room_anywhere_the_step_is_refused(monkeypatch):
     monkeypatch.setattr(sums, "unreserved_bytes", lambda device: 0)
     monkeypatch.setattr(sums, "memory_room", lambda: 0)
-    with pytest.warns(UserWarning, match="added up in 16 bits"):
-        ours, _ = errors(step, 64)
-    assert ours < 0.05
+    with pytest.raises(GradCacheError, match="no room.*float32"):
+        errors(step, 64)
+    ours, plain = errors(step, 8)  # A short sum needs no total.
+    assert ours <= 1.5 * plain
 
 
 def test_a_short_sum_takes_no_copy():

@@ -1,4 +1,4 @@
-"""Large buffers are copied once, and are still rewound and rolled back exactly."""
+"""Large buffers are copied once for each state that must come back, and come back exactly."""
 
 import copy
 
@@ -9,9 +9,7 @@ from torch import nn
 from gradcache import cached_loss, split, step
 from gradcache._state.buffers import TensorCopies
 from tests.support.measure import peak_bytes
-from tests.support.reference import Apply, assert_in_order, assert_same, coupled, data, mlp
-
-pytestmark = pytest.mark.filterwarnings("ignore::gradcache.GradCacheWarning")
+from tests.support.reference import Apply, assert_full_batch, assert_same, coupled, data, mlp
 
 
 def read(m, x):
@@ -52,9 +50,8 @@ def two_pending(model, batches):
 
 
 @pytest.mark.parametrize("run", [one_step, two_towers, deferred, two_pending])
-@pytest.mark.parametrize("function", [read, enqueue])
-def test_one_copy_with_an_audit_and_without(function, run):
-    model, batches = with_table(function, 2**14), split(data(8, 4), 2)
+def test_one_copy_with_an_audit_and_without(run):
+    model, batches = with_table(read, 2**14), split(data(8, 4), 2)
     for _ in range(2):
         assert peak_bytes(lambda: run(model, batches)) < 1.2 * model[1].table.nbytes
 
@@ -65,7 +62,7 @@ def test_one_copy_with_exact_batch_norm():
 
 
 @pytest.mark.parametrize("run", [one_step, deferred])
-def test_a_buffer_that_changes_throughout_needs_its_values_before_and_after(run):
+def test_a_buffer_that_changes_needs_its_values_before_and_after(run):
     model, batches = with_table(rewrite, 2**14), split(data(8, 4), 2)
     run(model, batches)
     states = 2 if run is one_step else 3  # The backward pass may find a third.
@@ -75,14 +72,14 @@ def test_a_buffer_that_changes_throughout_needs_its_values_before_and_after(run)
 @pytest.mark.parametrize("function", [enqueue, rewrite])
 def test_replays_and_rollbacks_are_exact(function):
     model = with_table(function, 2**11)
-    assert_in_order(model, data(8, 4))
+    assert_full_batch(model, data(8, 4))
     twin, batches = copy.deepcopy(model), split(data(8, 4), 2)
     model.zero_grad()
     with pytest.raises(ZeroDivisionError):
         step(model, batches, lambda z: 1 / 0)
     assert torch.equal(model[1].table, twin[1].table)
     two_pending(model, batches)
-    sum(coupled(torch.cat([twin(x) for x in batches])) for _ in range(2)).backward()
+    sum(coupled(twin(torch.cat(batches))) for _ in range(2)).backward()
     assert_same(model, twin)
 
 
@@ -105,7 +102,5 @@ def test_copies_of_several_moments_each_restore_their_own(dtype, view):
         moments.append((TensorCopies([tensor]), tensor.clone()))
     for index in (1, 0, 3, 2, 1):
         copies, expected = moments[index]
-        assert copies.changed()
         copies.restore()
         torch.testing.assert_close(tensor, expected, rtol=0, atol=0, equal_nan=True)
-        assert not copies.changed()

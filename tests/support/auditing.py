@@ -1,6 +1,7 @@
 """For tests of the audit: ways to take a step, and what an exact or a refused one leaves."""
 
 import copy
+import threading
 from contextlib import contextmanager
 from unittest import mock
 
@@ -26,6 +27,18 @@ def unaudited():
         yield
 
 
+@contextmanager
+def beside_a_thread():
+    """While another thread is alive, a step sets only the generators that the model draws from."""
+    stop = threading.Event()
+    (thread := threading.Thread(target=stop.wait)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
 def deferred(*arguments, **options):
     """`step`, by way of `cached_loss`."""
     (loss := cached_loss(*arguments, **options)).backward()
@@ -42,9 +55,12 @@ def from_a_generator(x, size=3):
 
 # Each way to take a step with each way to deliver its micro-batches.
 every_way = pytest.mark.parametrize(
-    ("run", "cut"), [(run, cut) for run in (step, deferred) for cut in (in_a_list, from_a_generator)]
+    ("run", "cut"),
+    [(run, cut) for run in (step, deferred) for cut in (in_a_list, from_a_generator)],
 )
-two_ways = pytest.mark.parametrize(("run", "cut"), [(step, in_a_list), (deferred, from_a_generator)])
+two_ways = pytest.mark.parametrize(
+    ("run", "cut"), [(step, in_a_list), (deferred, from_a_generator)]
+)
 
 
 def assert_same_state(model, twin):

@@ -58,6 +58,7 @@ def make(accumulated, *layers):
         def loss(a, b):
             return fault.watch(head(a * b * free))
 
+        options["state"] = "micro"
         return step((model, model), (split(x, 2), split(x, 3)), loss, forward=forward, **options)
 
     seed()
