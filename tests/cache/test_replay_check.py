@@ -58,7 +58,7 @@ def test_dynamic_rotary_scaling_in_attributes_is_caught():
         m.longest = max(m.longest, len(x))
         return x / m.longest
 
-    with pytest.raises(GradCacheError, match="did not repeat|number of rows"):
+    with pytest.raises(GradCacheError, match=r"did not repeat|number of rows"):
         step(mlp(Apply(layer, longest=0)), data(7, 4).split([2, 3, 2]), coupled)
 
 

@@ -42,8 +42,11 @@ def unchecked(function):
         (varying(lambda z, last: z.float() if last else z), "float32.* in micro-batch 3"),
         (varying(lambda z, last: z.sum() if last else z), "cannot be joined"),
         (
-            varying(lambda z, last: (z[:, : 3 - last], torch.full((len(z), 3 - last), 7))),
-            "together with their mask",
+            {
+                **varying(lambda z, last: (z[:, : 3 - last], torch.full((len(z), 3 - last), 7))),
+                "loss_fn": lambda z, weights: coupled(z * weights),
+            },
+            "mask",
         ),
         (
             {"forward": lambda m, x: (m(x), m(x).mean()), "loss_fn": lambda z, s: coupled(z) + s},

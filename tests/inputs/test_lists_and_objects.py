@@ -58,7 +58,7 @@ def test_a_short_list_or_a_tuple_of_views_stays_positional(kind, views, size):
     "batch", [list(data(8, 20, 4)), {"x": list(data(3, 3, 4)), "w": data(3)}], ids=["bare", "dict"]
 )
 def test_a_list_that_could_be_samples_is_refused(batch):
-    with pytest.raises(GradCacheError, match="could be . samples.*collate="):
+    with pytest.raises(GradCacheError, match=r"could be . samples.*collate="):
         split(batch, 2)
 
 

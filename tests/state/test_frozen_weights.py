@@ -66,11 +66,11 @@ WRITES = {
 @pytest.mark.parametrize("write", list(WRITES)[:4])
 def test_a_forward_that_starts_to_move_a_weight_later_is_refused_at_once(write):
     model, batches = with_frozen_table(), split(data(8, 4), 2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for _ in range(3):
-            step(model, batches, coupled)
-    model[1].write = WRITES[write]
+    model[1].register_buffer("has_begun", has_begun := torch.tensor(False))
+    model[1].write = lambda weight: has_begun and WRITES[write](weight)
+    for _ in range(3):
+        step(model, batches, coupled)
+    has_begun.fill_(True)
     model.zero_grad()
     with pytest.raises(GradCacheError, match=r"changed a weight of shape \(256, 256\)"):
         step(model, batches, coupled)

@@ -1,4 +1,4 @@
-"""State that the forward moves ends as after one call on the whole batch, or the step is refused."""
+"""State that the forward moves ends as after one call on the whole batch, or is refused."""
 
 import copy
 

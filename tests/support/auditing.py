@@ -16,14 +16,14 @@ from tests.support.reference import assert_close, assert_same
 @contextmanager
 def unaudited():
     """Steps make only the calls of their two passes, as between audits, and check their replays."""
-    make = Audit.__init__
+    begin = Audit.before_first_pass
 
-    def disabled(self, *arguments, **named):
-        make(self, *arguments, **named)
+    def disabled(self, tower):
         self._is_enabled = False
-        self._state.random.claim_all()
+        tower.random.claim_all()
+        begin(self, tower)
 
-    with mock.patch.object(Audit, "__init__", disabled):
+    with mock.patch.object(Audit, "before_first_pass", disabled):
         yield
 
 
@@ -70,7 +70,7 @@ def assert_same_state(model, twin):
 
 
 def assert_trains_alike(model, cached, plain, batches):
-    """`cached(model, batch)` and `plain(twin, batch).backward()` agree in each step of a training."""
+    """`cached(model, batch)` and `plain(twin, batch).backward()` agree at each training step."""
     twin = copy.deepcopy(model)
     optimizers = [torch.optim.SGD(each.parameters(), 0.05, 0.5) for each in (model, twin)]
     for batch in batches:
