@@ -16,10 +16,15 @@ class Fault:
     """Raises at the n-th of all forward, loss and backward calls."""
 
     def __init__(self, at=None, error=None):
-        self.at, self.error, self.calls = at, error, 0
+        self.at, self.error = at, error
+        self._marks = bytearray()  # A loss may not read a number that the forward has changed.
+
+    @property
+    def calls(self):
+        return len(self._marks)
 
     def __call__(self, *_):
-        self.calls += 1
+        self._marks.append(0)
         if self.calls == self.at:
             raise self.error
 
