@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from gradcache._calling import accepts
-from gradcache._errors import GradCacheError, UsageError, is_too_large
+from gradcache._errors import UsageError, is_too_large
 from gradcache._inputs import slips
 from gradcache._inputs.splitting import AutoSplit, MicroBatches, with_its_collation
 from gradcache._options import Device, Forward, Options
@@ -54,12 +54,7 @@ class Arguments(NamedTuple):
             yield
         except Exception as error:
             causes = (slips.explain_failure(stream, name) for name, stream in given.items())
-            is_ours = isinstance(error, GradCacheError) and not isinstance(error, UsageError)
-            if (
-                is_ours
-                or is_too_large(error)
-                or (cause := next(filter(None, causes), None)) is None
-            ):
+            if is_too_large(error) or (cause := next(filter(None, causes), None)) is None:
                 raise
             raise UsageError(f"{cause} The step failed with: {error}") from error
 

@@ -75,6 +75,7 @@ class Assembly:
         self._arguments = arguments
         self._keeps_graphs = keeps_graphs and self.is_training and not self.ranks.in_lockstep
         self.starts = 1  # Or more, if it has started over.
+        self.failure = ""  # Why it last started over, unless that was for lack of memory.
         self._may_retry, self._has_run_out = True, False
         with self.ranks.preparing_wrappers():
             self._open_streams()
@@ -183,6 +184,7 @@ class Assembly:
             except (RuntimeError, MemoryError) as error:
                 if not (self._may_retry and self._learn_from(error)):
                     raise
+                self.failure = "" if is_too_large(error) else str(error)
             self.starts += 1
             for _, proxy in self.proxies:
                 proxy.grad = None

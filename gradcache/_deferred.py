@@ -128,6 +128,8 @@ class _Pending:
         now.restore()
         tolerance = parts.check.precision.tolerance(before.dtype, before.device)
         if not torch.allclose(self.loss, before, tolerance, tolerance, equal_nan=True):
+            if parts.failure:
+                raise InexactError(parts.failure)
             raise OutOfMemoryError(
                 "The device filled up after `cached_loss`, and the loss has changed since, so it "
                 "cannot be computed again in less memory. Pass `memory=0`, or a smaller budget."

@@ -9,6 +9,7 @@ the experiment runs and on which micro-batches, and applies what is on `record`.
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -217,7 +218,12 @@ class Audit:
     def after_first_pass(self, tower: Tower, ends_were_equal: bool) -> None:
         cache, batches = self._cache, tower.batches
         joining = Joining(cache, tower.reader, partial(_call_for_shapes, tower))
-        moved = [x for x in self._weights.changed_values() if x not in tower.state.moving_weights]
+        self._weights.changed_values()
+        moved = [
+            weight
+            for weight in self._weights.written()
+            if self._weights.is_watched(weight) and weight not in tower.state.moving_weights
+        ]
         if self._is_rehearsal:
             self.layouts = {name: _any_layout(column) for name, column in cache.columns.items()}
         elif not (self._is_enabled and _is_in_pieces(tower)):
@@ -251,14 +257,24 @@ class Audit:
             assert record.verdict is not None
             pairs: list[Pair] = []
             for name, fits in record.verdict.layouts.items():
-                if name in columns and (pair := joining.telling_pair(columns[name], fits, batches)):
-                    pairs.append(pair)
+                if name in columns and joining.is_in_doubt(columns[name], fits):
+                    pairs += islice(joining.telling_pairs(columns[name], fits, batches), 1)
                 elif name in columns and name in record.verdict.blank and self.has_run:
                     pairs += _unlike_pairs(columns[name], batches)[attempt : attempt + 1]
             if not pairs:
                 break
             self._examine(tower, pairs[:1])
         assert record.verdict is not None
+        # No samples tell how a random mask is ordered. It follows the output whose rows it has.
+        layouts = {name: x for name, x in record.verdict.layouts.items() if name in columns}
+        rows = {name: [shape[:1] for shape in columns[name].shapes] for name in layouts}
+        for name, fits in layouts.items():
+            if len(fits) > 1 and fits[0].kind == "rows" and self.has_run:
+                sure = {
+                    x[0].views for n, x in layouts.items() if len(x) == 1 and rows[n] == rows[name]
+                }
+                if len(sure) == 1 and joining.is_in_doubt(columns[name], fits):
+                    fits[:] = [each for each in fits if each.views in sure] or fits
         return record.verdict
 
     def _require_first_pass_to_fit(

@@ -124,6 +124,8 @@ class Comparison:
             is_equal = not (is_scaled or self._mixes(name, layout, trials[0], needs_proof=True))
         if not is_equal:
             return self._explain(name, fit)
+        if layout.is_shared and not self._probe.in_lockstep:  # It may be a sum too, if it is zero.
+            fit.layouts.reverse()  # No weight is zero now, so that is likely a sum of no terms.
         found.layouts[name], found.dims[name] = fit.layouts, whole.dim()
         is_feature = name in trials[0].whole.trainable or not whole.numel()
         if layout.kind == "rows" and is_feature and is_blank(name, trials):

@@ -150,6 +150,14 @@ def _whole_number(level: float, _: Any, *args: Any, **named: Any) -> Any:
     return {USUAL: high - 1, LOW: low, HIGH: (low + high) // 2}[level]
 
 
+def _coin(level: float, result: Tensor, *args: Any, **named: Any) -> Any:
+    """For `bernoulli`. It comes up unless it cannot, or at the highest level only if it must."""
+    chance = torch.as_tensor(
+        named.get("p", args[-1] if args[-1:] and args[-1] is not result else 0.5)
+    )
+    return chance >= 1 if level == HIGH else chance > 0
+
+
 def _first_possible(level: float, result: Tensor, *args: Any, **named: Any) -> Any:
     """For `multinomial`. The likeliest choices would do too, but rounding could flip them."""
     is_possible = (args[0] if args else named["input"]) > 0
@@ -171,7 +179,7 @@ _POSITIVE = "exponential_ poisson binomial geometric_ cauchy_ log_normal_ _stand
 _FIXES: dict[str, Any] = {
     **dict.fromkeys(["rand", "rand_like"], lambda level, *_, **__: level),
     **dict.fromkeys(["randn", "randn_like"], lambda level, *_, **__: _normal(level, None)),
-    **dict.fromkeys(["bernoulli", "bernoulli_"], lambda level, *_, **__: level != HIGH),
+    **dict.fromkeys(["bernoulli", "bernoulli_"], _coin),
     **dict.fromkeys(_POSITIVE.split(), lambda *_, **__: 1),
     **dict.fromkeys(["randint", "randint_like", "random_"], _whole_number),
     "_sample_dirichlet": lambda _, result, *__, **___: 1 / result.shape[-1],

@@ -17,7 +17,6 @@ from gradcache._audit.messages import CannotAudit
 from gradcache._audit.probe import Attempts, Probe
 from gradcache._audit.samples import Collated, Concatenated, Pair, Sample, Source, readings
 from gradcache._audit.trials import Trial
-from gradcache._precision import autocast_dtype
 
 
 def search(probe: Probe, pairs: list[Pair]) -> Verdict:
@@ -26,7 +25,10 @@ def search(probe: Probe, pairs: list[Pair]) -> Verdict:
     batches = [batch for batch in reader.batches if not batch.is_released]
 
     def run(source: Source) -> Verdict | None:
-        return attempts.run(lambda: Experiment(probe, source, pairs).verdict())
+        verdict = attempts.run(lambda: Experiment(probe, source, pairs, probe.room).verdict())
+        if probe.room < 2 and (verdict is None or verdict.faults):  # It may need more rows.
+            return attempts.run(lambda: Experiment(probe, source, pairs, 2).verdict())
+        return verdict
 
     if reader.collation is not None:
         collated = Collated(batches, reader.collation)
@@ -58,12 +60,18 @@ def search(probe: Probe, pairs: list[Pair]) -> Verdict:
 
 
 class Experiment:
-    """Tries `pairs` of whole micro-batches, and a few of their samples with a backward pass."""
+    """Tries `pairs` of whole micro-batches, and a few of their samples with a backward pass.
 
-    def __init__(self, probe: Probe, source: Source, pairs: Sequence[Pair]) -> None:
+    No call gets more rows than `room` micro-batches have.
+    """
+
+    def __init__(self, probe: Probe, source: Source, pairs: Sequence[Pair], room: float) -> None:
         self._probe, self._source, self._pairs = probe, source, pairs
         self._rows = max(source.count(batch) for pair in pairs for batch in pair)
-        self._few, self._samples = source.few(pairs[0]), list(map(source.in_full, pairs))
+        self._few, self._samples = (
+            source.few(pairs[0]),
+            [source.in_full(pair, room) for pair in pairs],
+        )
         if self._few.sizes == self._samples[0].sizes:
             self._few = self._samples[0]
         elif min(self._few.sizes) > 1:  # A model need not work on single rows.
@@ -72,7 +80,7 @@ class Experiment:
 
     def verdict(self) -> Verdict:
         probe = self._probe
-        probe.sample_dim = self._source.dim
+        probe.sample_dim, probe.in_eval_mode = self._source.dim, False
         verdict = self._with_all_draws()
         if verdict.faults and any(sample.untrimmed for sample in self._samples):
             self._trims = False
@@ -104,9 +112,11 @@ class Experiment:
         probe.level = level = next(iter(held or found))
         verdict = found[level]
         if not held and not verdict.mixes:
-            with probe.using(in_eval_mode=True), suppress(CannotAudit):
-                if not (resting := self._in_enough_precision(self._samples)).is_random:
-                    return resting
+            with probe.using(in_eval_mode=True):
+                resting = attempts.run(self._in_enough_precision, self._samples)
+            if resting and not resting.is_random:
+                probe.in_eval_mode = True  # For the gradient too.
+                return resting
         for other in (found[level] for level in held[1:]):
             verdict.faults = other.faults | verdict.faults
             verdict.rules = other.rules | verdict.rules
@@ -117,10 +127,7 @@ class Experiment:
         may_fail = (
             not probe.in_lockstep
         )  # If a sharded model failed on one rank, others would wait.
-        is_half = probe.precision.has_half_weights or autocast_dtype(
-            probe.tower.encoder.device_type
-        )
-        if may_fail and is_half:
+        if may_fail and probe.is_half:
             probe.dtype = torch.float32
             with suppress(CannotAudit):
                 verdict = self._compare(samples)

@@ -25,7 +25,7 @@ def gradient_fault(
     Only a `suspicion` calls for a graph that is larger than that of a micro-batch of `rows`.
     """
     names = sorted(trial.whole.trainable & verdict.layouts.keys())
-    if trial.whole.is_random or not names:
+    if not names:
         return ""
     if not (
         trial.has_one_form and all(has_shapes_for(verdict.layouts[x][0], x, trial) for x in names)

@@ -1,5 +1,6 @@
 """Makes the audit's calls of the model, which leave no trace."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -23,13 +24,19 @@ from gradcache._inputs import rows
 from gradcache._model.batch_statistics import uses_batch_statistics
 from gradcache._model.graphs import Graph
 from gradcache._options import Options
-from gradcache._precision import Limits, Precision, without_autocast, without_cast_cache
+from gradcache._precision import (
+    Limits,
+    Precision,
+    autocast_dtype,
+    without_autocast,
+    without_cast_cache,
+)
 from gradcache._ranks.communicator import alone, is_known_to_all
 from gradcache._state.buffers import Slot
 from gradcache._state.snapshot import Snapshot
 from gradcache._torch.autograd import clock
 from gradcache._torch.compiling import eagerly
-from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of
+from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of, is_persistent
 from gradcache._torch.tensors import (
     as_plain_tensors,
     is_dense,
@@ -38,6 +45,7 @@ from gradcache._torch.tensors import (
 )
 from gradcache._tower import Tower
 
+_FEW_VALUES = 2**20  # Several times this many fit anywhere.
 _NO_GRAPH = "The audit's call keeps no saved tensor."
 
 Make = Callable[[], Any]  # Makes a batch, to which the model may write.
@@ -72,6 +80,7 @@ class Probe:
         written: The state that any call has written to, even if its values stayed the same.
         has_drawn: Whether any call has made draws other than dropout's.
         is_thorough: Whether state that may differ between micro-batches is never taken as equal.
+        room: How many micro-batches fit, without a graph, in the memory of one with its graph.
         cost: The calls so far, in units of a micro-batch's.
     """
 
@@ -82,6 +91,7 @@ class Probe:
         self.dtype: torch.dtype | None = None
         self.level: float | None = USUAL
         self.in_eval_mode, self.sample_dim, self.cost = False, 0, 0
+        self.room = math.inf
         self.has_drawn = self.is_thorough = False
         self.written: set[Slot] = set()
         weights, modules = tower.encoder.inventory.weights, tower.modules
@@ -137,7 +147,18 @@ class Probe:
     def warm_up(self) -> Result:
         """An ordinary call, so that no cache out of our reach is filled by an unusual one."""
         with self.using(level=None, _needs_graph=True):
-            return self.call(partial(private_copy, self.tower.batches[0]))
+            result = self.call(partial(private_copy, self.tower.batches[0]))
+        given, made = (list(map(torch.Size.numel, x)) for x in (result.shapes, result.seen.shapes))
+        alive = sum(given) + 2 * max(made, default=0)  # The input, and one operation's two sides.
+        if alive > _FEW_VALUES and not self.in_lockstep:
+            self.room = (alive + sum(made)) / alive / (2 if self.is_half else 1)
+        return result
+
+    @property
+    def is_half(self) -> bool:
+        """Whether the model computes in 16 bits."""
+        device_type = self.tower.encoder.device_type
+        return self.precision.has_half_weights or autocast_dtype(device_type) is not None
 
     def _generators(self) -> list[Any]:
         return self.state.random.outside_torch(self._drawn)
@@ -188,6 +209,8 @@ class Probe:
         device = tower.encoder.device or torch.device("cpu")
         with without_autocast(device.type) if self.dtype else nullcontext():
             limits = self.precision.limits([self.dtype] if self.dtype else mode.seen.dtypes, device)
+        # Only attributes start anew in each call. Elsewhere, a whole number may count the calls.
+        attributes = {id(vars(module)) for module in tower.modules}
         result = Result(
             {name: _copy(name, item) for name, item in outputs.items()},
             flat.structure,
@@ -198,7 +221,8 @@ class Probe:
             {
                 (self._tables[id(table)], key): mark
                 for table, key, value in before.left_behind()
-                if id(table) in self._tables and (mark := fingerprint(value))
+                if id(table) in self._tables
+                and (mark := fingerprint(value, id(table) in attributes))
             },
             mode.seen,
             limits,
@@ -207,7 +231,7 @@ class Probe:
             gradient=torch.zeros(0),
         )
         for name, value in tower.encoder.inventory.variables().items():
-            if value is not variables.get(name) and (mark := fingerprint(value)):
+            if value is not variables.get(name) and (mark := fingerprint(value, False)):
                 result.left[VARIABLE, name] = mark
         if grads:
             pairs = [(outputs[name], grads[name]) for name in result.trainable & grads.keys()]
@@ -234,9 +258,7 @@ class Probe:
                 old, new = before.buffers.tensor(modules, slot), slot.get(modules)
                 if old is not None and storage_key(value) == storage_key(old):
                     before.buffers.copies.restore([old])
-                elif (
-                    old is not None and new is not None and value is new and old.shape == new.shape
-                ):
+                elif old is not None and value is new and not _is_cache(slot, modules, old, value):
                     return old
             return value
 
@@ -285,6 +307,10 @@ class Attempts:
                 reason = f"it failed on a few samples ({type(error).__name__}: {reason:.200})"
             self._reasons.append(reason)
             return None
+
+
+def _is_cache(slot: Slot, modules: list[nn.Module], old: Tensor, new: Tensor) -> bool:
+    return old.shape != new.shape and not is_persistent(modules[slot.module], slot.name)
 
 
 def _drop(tensor: Tensor) -> None:

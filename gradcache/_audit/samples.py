@@ -13,7 +13,7 @@ from gradcache._audit.messages import UNCUT, CannotAudit
 from gradcache._cache.layout import is_binary, padded_like_its_rows
 from gradcache._inputs import packing, rows
 from gradcache._inputs.collating import Collation
-from gradcache._inputs.lists import Samples, as_samples, has_lists_of_samples
+from gradcache._inputs.lists import as_samples, has_lists_of_samples
 from gradcache._inputs.reader import MicroBatch
 from gradcache._random import Randomness
 from gradcache._torch.tensors import base, is_dense, storage_key
@@ -85,11 +85,14 @@ class Source:
             (both.sizes[1], sum(both.sizes)),
         )
 
-    def in_full(self, pair: Pair) -> Sample:
+    def in_full(self, pair: Pair, room: float = 2) -> Sample:
         """Two whole micro-batches, or as much of them as stays near that size when joined."""
         spans = [range(self.count(batch)) for batch in pair]
         if pair[0] is pair[1] and (half := len(spans[0]) // 2):
             spans = [spans[0][:half], spans[0][half:]]
+        if room < 2:
+            rows = max(1, int(room * max(map(self.count, pair))) // 2)
+            spans = [span[-rows:] for span in spans]
         most = _LARGEST_WHOLE * max(_FEW_ELEMENTS, *(batch.elements for batch in self.batches))
         each = max(_padded_elements(batch) / self.count(batch) for batch in pair)
         while sum(map(len, spans)) * each > most and max(map(len, spans)) > 2:
@@ -258,8 +261,9 @@ def readings(batches: Sequence[MicroBatch], is_known: bool) -> Iterator[Source]:
         yield Rows(batches, dim=1, is_guess=False)
     else:
         first = (_tree.unflatten(x.peek(), x.structure) for x in batches[:_MOST_SEARCHED])
-        if _has_one_leading_size(batches[0], batches[:2][-1]):
-            yield Rows(batches, has_lists=any(map(has_lists_of_samples, first)))
+        has_lists = any(map(has_lists_of_samples, first))
+        if has_lists or _has_one_leading_size(batches[0], batches[:2][-1]):
+            yield Rows(batches, has_lists=has_lists)
         yield Concatenated(batches)
         yield Rows(batches, dim=1)
 
@@ -287,21 +291,14 @@ def _are_views_on_dimension_one(batches: Sequence[MicroBatch]) -> bool:
 
 
 def _ragged(pieces: list[Any]) -> list[int]:
-    """The positions of the tensors that differ in more than their rows and must be joined."""
-    left, right = (_tree.flatten(piece) for piece in pieces)
-    in_lists = (_tree.flatten(piece, lambda x: type(x) is Samples).items for piece in pieces)
-    listed = {
-        id(x) for part in next(in_lists) if type(part) is Samples for x in _tree.flatten(part).items
-    }
-    if left.structure != right.structure or rows.join(pieces) is not None:
-        return []
-    pairs = enumerate(zip(left.items, right.items, strict=True))
-    tensors = ((place, a, b) for place, (a, b) in pairs if is_dense(a) and is_dense(b))
-    return [
-        p
-        for p, a, b in tensors
-        if a.dim() == b.dim() and a.shape[1:] != b.shape[1:] and id(a) not in listed
-    ]
+    """The positions of the tensors whose widths keep the pieces from being joined."""
+    left, right = map(_tree.flatten, pieces)
+    pairs = enumerate(zip(left.items, right.items, strict=False))
+    tensors = [(place, a, b) for place, (a, b) in pairs if is_dense(a) and is_dense(b)]
+    ragged = [place for place, a, b in tensors if a.dim() == b.dim() and a.shape[1:] != b.shape[1:]]
+    return (
+        ragged if ragged and left.structure == right.structure and rows.join(pieces) is None else []
+    )
 
 
 def _cropped(pieces: list[Any], ragged: list[int]) -> list[Any]:

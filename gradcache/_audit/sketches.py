@@ -90,11 +90,11 @@ def gradient(
     return sketches.flatten()
 
 
-def fingerprint(value: Any) -> list[Any]:
+def fingerprint(value: Any, with_integers: bool) -> list[Any]:
     """Something to compare for each number or tensor in a value."""
     marks = []
     for item in _tree.flatten(value).items:
-        if type(item) in (int, float):
+        if type(item) is float or (with_integers and type(item) is int):
             marks.append(repr(item))
         elif type(item).__module__ == "numpy" or (
             is_dense(item) and not (item.is_meta or is_freed(item))

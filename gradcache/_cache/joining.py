@@ -1,7 +1,6 @@
 """Gives each cached output its layout for one step: as the audit found, or by fixed rules."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -36,39 +35,38 @@ class Joining:
         for name, column in list(self._cache.columns.items()):
             with self._cache.withholding(name):
                 fits = [self._by_rule(column)] if measured is None else measured[name]
-                if self._is_in_doubt(column, fits, self._batches):
+                if self.is_in_doubt(column, fits):
                     raise UsageError(
                         f"The rows that the audit tried do not show how to join {name}. If it "
                         "stacks views, return them as a tuple. If it is a sum over samples, return "
                         "one value for each sample."
                     )
-                found[name] = self._completed(column, self._possible(column, fits)[0])
+                if not (possible := self._possible(column, fits)):
+                    index = replace(fits[0], counts=self._counts).misfit(column.shapes) or 0
+                    first, other = tuple(column.shapes[0]), tuple(column.shapes[index])
+                    raise column.unjoinable(f"shape {first}", other, index)
+                found[name] = self._completed(column, possible[0])
         for name, layout in found.items():
             if layout.kind == "rows" and not (self._is_packed or self._reader.is_in_order):
                 sizes = layout.sizes(self._cache.columns[name].shapes)
                 refuse_lost_order([count for count, _ in sizes], self._batches)
         return found
 
-    def telling_pair(
+    def telling_pairs(
         self, column: Column, fits: Sequence[Layout], batches: Sequence[MicroBatch]
-    ) -> tuple[MicroBatch, MicroBatch] | None:
-        """Two micro-batches that would tell these layouts apart, if the choice matters."""
-        with suppress(UsageError):
-            if self._is_in_doubt(column, fits, self._batches):
-                near = chain(((batch, batches[0]) for batch in batches[1:]), pairwise(batches[1:]))
-                pairs = chain.from_iterable(map(permutations, near))
-                return next(
-                    ((a, b) for a, b in pairs if self._is_in_doubt(column, fits, (a, b))), None
-                )
-        return None
+    ) -> Iterator[tuple[MicroBatch, MicroBatch]]:
+        """Micro-batches that would tell these layouts apart."""
+        near = chain(((batch, batches[0]) for batch in batches[1:]), pairwise(batches[1:]))
+        pairs = chain.from_iterable(map(permutations, near))
+        return ((a, b) for a, b in pairs if self.is_in_doubt(column, fits, (a, b)))
 
-    def _is_in_doubt(
-        self, column: Column, fits: Sequence[Layout], batches: Sequence[MicroBatch]
+    def is_in_doubt(
+        self, column: Column, fits: Sequence[Layout], batches: Sequence[MicroBatch] = ()
     ) -> bool:
         """Whether layouts that the audit could not tell apart join these micro-batches unalike."""
-        if len(fits) == 1 or len(fits := self._possible(column, fits)) == 1:
+        if len(fits) == 1 or len(fits := self._possible(column, fits)) <= 1:
             return False
-        indices = [batch.index for batch in batches]
+        indices = [batch.index for batch in batches or self._batches]
         pieces = list(map(column.piece, indices))
         if fits[0].kind != "rows":  # It was zero, as a constant and a sum can both be.
             return any(piece.any() for piece in pieces)
@@ -79,12 +77,8 @@ class Joining:
     def _possible(self, column: Column, fits: Sequence[Layout]) -> Sequence[Layout]:
         """Those of the layouts that the shapes of all micro-batches allow."""
         fits = [replace(x, counts=self._counts) if x.is_flat else x for x in fits]
-        if possible := [x for x in fits if x.misfit(column.shapes) is None]:
-            return sorted(possible, key=lambda x: x.pads_left != self._batches[0].is_left_trimmed)
-        index = fits[0].misfit(column.shapes) or 0
-        raise column.unjoinable(
-            f"shape {tuple(column.shapes[0])}", tuple(column.shapes[index]), index
-        )
+        possible = [layout for layout in fits if layout.misfit(column.shapes) is None]
+        return sorted(possible, key=lambda x: x.pads_left != self._batches[0].is_left_trimmed)
 
     @cached_property
     def _counts(self) -> list[int]:
@@ -119,7 +113,8 @@ class Joining:
         others = (c for c in self._cache.columns.values() if c.last_trainable is None)
         masks = [c for c in others if c.shapes == shapes and is_binary(c.pieces())]
         if layout.dim or layout.is_flat or not masks:
-            index = next(i for i, x in enumerate(column.shapes) if x[1:] != column.shapes[0][1:])
+            widths = [width for _, width in layout.sizes(column.shapes)]
+            index = next(index for index, width in enumerate(widths) if width != widths[0])
             first, other = tuple(column.shapes[0]), tuple(column.shapes[index])
             raise column.unjoinable(f"shape {first}", other, index)
         found = padded_like_its_rows(column.pieces(), [mask.pieces() for mask in masks])
@@ -144,7 +139,10 @@ class Joining:
     def _by_rule(self, column: Column) -> Layout:
         """Without an audit, outputs are constants, or rows on dimension 0."""
         if column.is_constant or self._only_looks_like_rows(column):
-            return Layout("shared")  # The step checks later that it does not vary.
+            is_known = column.is_parameter or len(set(column.shapes)) > 1  # Later checks see to it.
+            if not is_known and column.varies().any():
+                raise column.not_shared()
+            return Layout("shared")
         _refuse_samples_second(column, self._batches)
         layout = Layout(per_sample=Fraction(1))
         if not self._is_packed or len(column.shapes[0]) < 2 or not self._may_be_trimmed(column):

@@ -157,7 +157,7 @@ _collated: WeakValueDictionary[int, MicroBatches] = WeakValueDictionary()  # Tho
 
 
 def with_its_collation(stream: Any) -> Any:
-    """A stream that was taken out of collated micro-batches, as by `zip(*batches)`, knows it again."""
+    """The stream with its samples, if it was taken out of collated ones, as by `zip(*batches)`."""
     for whole in list(_collated.values()) if type(stream) in (list, tuple) and stream else ():
         if whole.collation is None or len(whole) != len(stream):
             continue

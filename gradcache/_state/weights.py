@@ -32,6 +32,9 @@ class WeightWatch:
         known = self._checksums[in_full]
         known |= checksums((weight for weight in weights if weight not in known), in_full)
 
+    def is_watched(self, weight: Tensor) -> bool:
+        return any(weight in known for known in self._checksums.values())
+
     def changed_values(self) -> list[Tensor]:
         """The watched weights that differ now, and count as `written` from now on.
 

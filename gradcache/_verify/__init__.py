@@ -126,10 +126,12 @@ def verify(
 
 
 def _verify(arguments: Arguments, whole: Any) -> Report:
-    with alone(), arguments.explaining_slips(), torch.enable_grad():
-        runs, refusal = Runs(arguments, whole), None
+    with alone(), torch.enable_grad():
+        with arguments.explaining_slips():
+            runs, refusal = Runs(arguments, whole), None
         try:
-            runs.step(check=True)
+            with arguments.explaining_slips():
+                runs.step(check=True)
         except RefusedByAudit as error:  # The step then runs without it, to show a gradient.
             refusal, runs.is_checked = str(error), False
         except (InexactError, NonFiniteError):

@@ -1,6 +1,7 @@
 """Exact BatchNorm on a CUDA device: its results, its memory and its traffic."""
 
 import copy
+import gc
 from functools import partial
 
 import pytest
@@ -79,6 +80,7 @@ def step(model, way, count, rows):
 def test_memory_is_flat_and_only_gradients_stay(way):
     model = residual(2000, 0.1).to(DEVICE)
     step(model, way, 2, rows=64)  # cuBLAS allocates its workspaces once.
+    gc.collect()  # Modules that torch imports on first use leave garbage.
     before = torch.cuda.memory_allocated()
     small, large = (peak_bytes(partial(step, model, way, n, rows=64), DEVICE) for n in (16, 32))
     assert large < 1.1 * small

@@ -78,7 +78,7 @@ def test_a_device_that_would_swap_is_not_filled():
         torch.cuda.empty_cache() or torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     )
     with mock.patch.object(torch.cuda, "mem_get_info", lambda _: (free - cached, 2**40)):
-        step(model, split(x, "auto"), coupled)
+        step(model, split(x, "auto"), coupled, check=False)  # The audit joins two, without a graph.
     assert 0.6 * free < max(sizes) * 20 * MIB <= 0.85 * free
 
 

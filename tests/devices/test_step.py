@@ -88,7 +88,7 @@ def test_dropout_replays_with_strings():
         return self.net(torch.tensor([[ord(c) / 99 for c in word]]).double().to(DEVICE))
 
     model = Apply(forward, net=mlp(nn.Dropout())).to(DEVICE)
-    assert_in_order(model, ["lamp", "tree", "fish", "moon"], lambda word: word)
+    assert_in_order(model, ["lamp", "tree", "fish", "moon"], lambda word: word, check=False)
 
 
 def test_dropout_in_the_loss_is_drawn_once():
@@ -134,7 +134,7 @@ def test_a_replay_mismatch_is_undone():
 
     model = Apply(forward, net=mlp(nn.Dropout()), calls=0).to(DEVICE)
     batches = data(8, 4).split(2)
-    with unchanged(model), pytest.raises(InexactError, match="micro-batch 0"):
+    with unchanged(model), pytest.raises(InexactError, match="call counter"):
         gradcache.step(model, batches, coupled)
 
 

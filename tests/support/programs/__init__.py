@@ -183,7 +183,9 @@ def draw_tower(rng):
         forms.append("row numbers")
     # Without an output that has rows, the audit cannot know how other streams were cut.
     is_known = inputs.has_known_collator or inputs.stream in ("split", "auto", "tokens")
-    if "rows" not in forms and (rng.random() < 0.7 or not is_known):
+    # A sum over the rows would show a random mixup only as a random factor.
+    mixes_at_times = any(name.startswith("mix up ") for name in names)
+    if "rows" not in forms and (rng.random() < 0.7 or not is_known or mixes_at_times):
         forms.insert(rng.randint(0, len(forms)), "rows")
     pooling = rng.choice(["masked mean"] * 6 + list(POOLINGS)) if inputs.kind == "text" else ""
     return Tower(inputs, names, forms, rng.randint(1, 4), rng.random() < 0.3, pooling)
