@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -258,7 +258,11 @@ class Probe:
                 old, new = before.buffers.tensor(modules, slot), slot.get(modules)
                 if old is not None and storage_key(value) == storage_key(old):
                     before.buffers.copies.restore([old])
-                elif old is not None and value is new and not _is_cache(slot, modules, old, value):
+                elif (
+                    old is not None
+                    and value is new
+                    and not _is_cache(slot, modules, old, cast(Tensor, new))
+                ):
                     return old
             return value
 

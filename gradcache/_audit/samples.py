@@ -180,8 +180,9 @@ class Rows(Source):
         pieces, padded = ([self._cut(part, each) for part in parts] for each in (False, True))
         sizes, joinable = (len(parts[0][1]), len(parts[1][1])), padded
         if ragged := _ragged(padded):
-            joinable = self._padded_alike(padded, ragged)
-            if joinable is None:
+            if alike := self._padded_alike(padded, ragged):
+                joinable = alike
+            else:
                 pieces = padded = joinable = _cropped(padded, ragged)
         given = _tree.flatten([pieces, padded]).items
 
