@@ -18,6 +18,14 @@ from gradcache._batchnorm import ExactBatchNorm
 from gradcache._cache.cache import Cache
 from gradcache._cache.replay_check import ReplayCheck, ReplayError
 from gradcache._checks import refuse_unseen_batch_norm, refuse_unsupported
+from gradcache._distributed import (
+    find_ranks,
+    refuse_bypassed_wrapper,
+    refuse_replicate,
+    take_inventory,
+)
+from gradcache._distributed.others import Fabric
+from gradcache._distributed.ranks import Ranks
 from gradcache._encoder import Encoder
 from gradcache._engine import Schedule, TwoPass
 from gradcache._errors import StartOver, is_too_large
@@ -28,11 +36,7 @@ from gradcache._memory.stash import Stash
 from gradcache._model.batch_statistics import may_use_batch_statistics
 from gradcache._model.graphs import Graph, Survey
 from gradcache._objective import Objective
-from gradcache._parallel import find_ranks, take_inventory
-from gradcache._parallel.fabric import Fabric
-from gradcache._parallel.refusals import refuse_bypassed_wrapper, refuse_replicate
 from gradcache._precision import Precision, autocast_dtype
-from gradcache._ranks.ranks import Ranks
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import State
 from gradcache._state.weights import WeightWatch
@@ -126,7 +130,7 @@ class Assembly:
             device=self._encoders[0].device,
             keeps_any=self._keeps_graphs,
             writes_weights=partial(_moves_state, self.weights, state),
-            needs_replay=partial(_has_strangers, self.ranks, self.survey),
+            needs_replay=partial(_has_unregistered, self.ranks, self.survey),
         )
         findings = self.survey, self.weights, self.check.precision, self.ranks
         self.towers, self.caches, self.audits = list[Tower](), list[Cache](), list[Audit]()
@@ -261,10 +265,10 @@ def _moves_state(weights: WeightWatch, state: State) -> bool:
     return state.moves or bool(weights.written())
 
 
-def _has_strangers(ranks: Ranks, survey: Survey) -> bool:
+def _has_unregistered(ranks: Ranks, survey: Survey) -> bool:
     """Whether the latest graph has a leaf that only a replay can tell from a hidden weight."""
     leaves, survey.latest = survey.latest, []
-    return ranks.communicator is not None and any(map(ranks.is_stranger, leaves))
+    return ranks.communicator is not None and any(map(ranks.is_unregistered, leaves))
 
 
 def _inspect(

@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from gradcache import _tree
 from gradcache._arguments import Arguments, Stream
 from gradcache._assembly import Assembly
+from gradcache._distributed import find_ranks
+from gradcache._distributed.collectives import alone
+from gradcache._distributed.ranks import Ranks
 from gradcache._encoder import resolve_device
 from gradcache._errors import OutOfMemoryError, is_from_the_loss, is_too_large
 from gradcache._inputs import order, rows
@@ -21,10 +24,7 @@ from gradcache._inputs.splitting import AutoSplit, MicroBatches, split
 from gradcache._inputs.storages import unshared
 from gradcache._memory.room import free_bytes, reports_free_bytes
 from gradcache._options import Options
-from gradcache._parallel import find_ranks
 from gradcache._precision import autocast_dtype
-from gradcache._ranks.communicator import alone
-from gradcache._ranks.ranks import Ranks
 from gradcache._stepping import take_step
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ def _retry(run: Callable[..., T], arguments: Arguments, ranks: Ranks) -> T:
                 sizer.remember()
             return outcome
         can_retry = sum(sizer.give_way(outcome) for sizer in sizers.values())
-        answers = ranks.meet("a retry", can_retry, outcome.in_loss and not can_retry)
+        answers = ranks.gather_status("a retry", can_retry, outcome.in_loss and not can_retry)
         if any(is_hopeless for _, is_hopeless in answers):
             raise OutOfMemoryError(
                 "There is no room for the loss, even with no activations held. Use a smaller "

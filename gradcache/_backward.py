@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from gradcache._cache.replay_check import ReplayCheck
+from gradcache._distributed.ranks import Ranks
 from gradcache._errors import blaming_the_loss
 from gradcache._model.graphs import Graph, Survey
 from gradcache._precision import autocast_dtype, without_autocast
 from gradcache._random import RandomState
-from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import TensorCopies
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Snapshot, State

@@ -116,8 +116,7 @@ class _Pending:
         with open_transaction(parts.state, ranks) as transaction, ranks.all_or_none("the cache"):
             self._start = transaction.opening
             self.loss = _engine.compute_loss(parts.schedule_of, parts.objective, transaction)
-            for wrapper in ranks.wrappers:
-                wrapper.check_deferral(parts.survey)
+            ranks.check_deferral(parts.survey)
         self._starts = parts.starts
 
     def _encode_again(self, transaction: Transaction) -> None:
@@ -153,7 +152,9 @@ class _Pending:
             with ranks.all_or_none("the step"):
                 self._refuse_changed_weights()
                 spent = [wrapper.before_replay() for wrapper in ranks.wrappers]
-                is_spent = any(row[0] for row in ranks.meet("the backward pass", any(spent)))
+                is_spent = any(
+                    row[0] for row in ranks.gather_status("the backward pass", any(spent))
+                )
                 if parts.starts > self._starts:
                     self._encode_again(transaction)
                 backward = parts.backward(gradients)
@@ -163,7 +164,7 @@ class _Pending:
                     _engine.backpropagate(parts.schedules, backward, self.loss, grad)
             parts.end_retries()
             for wrapper in ranks.wrappers:
-                wrapper.after_backward()
+                wrapper.after_backward(None)
             unused = ranks.reduce_the_rest(parts.without_inputs(self._leaves), is_spent)
             totals = gradients.collect(self._leaves)
             gradients.deliver()

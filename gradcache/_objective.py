@@ -11,10 +11,10 @@ from gradcache import _checks
 from gradcache._audit import Audit
 from gradcache._cache.cache import Cache
 from gradcache._calling import call_loss_with_aux
+from gradcache._distributed.ranks import Ranks
 from gradcache._errors import InexactError, UsageError, blaming_the_loss
 from gradcache._model.graphs import Graph, Survey
 from gradcache._model.inventory import Inventory
-from gradcache._ranks.ranks import Ranks
 from gradcache._torch.autograd import clock
 from gradcache._tower import Tower
 
@@ -43,19 +43,17 @@ class Objective:
         check = _checks.OutputCheck(columns, self.must_be_finite)
         if ranks.communicator:  # Look before the loss spreads one rank's NaN to all.
             check.conclude()
-            ranks.meet("the loss")
-        for wrapper in ranks.wrappers:
-            wrapper.before_loss()
+            ranks.gather_status("the loss")
         given = outputs if self.takes_tuple else outputs[0]
         with blaming_the_loss(), self._confined_to_the_caches(), ranks.watching_loss():
             loss, self.aux = call_loss_with_aux(self.loss_fn, given, self.has_aux)
         check.conclude(loss)
-        if ranks.span.is_late and self.pools_statistics:
+        if ranks.group.is_late and self.pools_statistics:
             _checks.refuse_unpooled_batch_norm(tower.encoder.inventory for tower in self.towers)
         if self.towers[0].is_training:
             graph = self._check_graph(loss, began)
             _checks.refuse_side_channels(graph.borrowed, self.towers, columns, began)
-        ranks.meet("the loss's gradient")
+        ranks.gather_status("the loss's gradient")
         return loss
 
     @contextmanager

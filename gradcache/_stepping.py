@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradcache import _engine
 from gradcache._assembly import Assembly
-from gradcache._ranks.communicator import is_alone
+from gradcache._distributed.collectives import is_alone
 from gradcache._transaction import open_transaction
 
 
@@ -21,7 +21,7 @@ def _attempt(parts: Assembly, frees_shared_graph: bool) -> Tensor:
     ranks, takes_effect = parts.ranks, parts.is_training and not parts.is_rehearsal
     wrappers = ranks.wrappers if parts.is_training and not is_alone() else []
     watched = parts.state.weights if parts.is_training else []
-    diverted = [leaf for wrapper in wrappers for leaf in wrapper.summed_apart()]
+    diverted = [leaf for wrapper in wrappers for leaf in wrapper.summed_apart]
     opened = open_transaction(parts.state, ranks, watched, diverted, undo=parts.is_rehearsal)
     with opened as transaction, closing(parts):
         gradients = transaction.gradients

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from gradcache._cache.outputs import flatten_output
+from gradcache._distributed.ranks import Ranks
 from gradcache._encoder import Encoder, Mode
 from gradcache._inputs import transfer
 from gradcache._inputs.reader import MicroBatch, Reader
 from gradcache._memory.kept_graphs import KeptGraphs
 from gradcache._model.graphs import Graph
 from gradcache._random import RandomState
-from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import Slot, TensorCopies
 from gradcache._state.gradients import forbidding_writes
 from gradcache._state.moving import MovingState, Rule

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcache._cleanup import finally_do, notes
-from gradcache._ranks.ranks import Ranks
+from gradcache._distributed.ranks import Ranks
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Snapshot, State
 from gradcache._torch import cudagraphs

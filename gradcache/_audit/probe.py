@@ -19,6 +19,7 @@ from gradcache._audit.sketches import Change, diverted, fingerprint, gradient
 from gradcache._audit.stillness import Observations, Stillness
 from gradcache._cache.cache import freed
 from gradcache._cache.outputs import by_name, is_plain_data
+from gradcache._distributed.collectives import alone, is_known_to_all
 from gradcache._errors import is_too_large
 from gradcache._inputs import rows
 from gradcache._model.batch_statistics import uses_batch_statistics
@@ -31,7 +32,6 @@ from gradcache._precision import (
     without_autocast,
     without_cast_cache,
 )
-from gradcache._ranks.communicator import alone, is_known_to_all
 from gradcache._state.buffers import Slot
 from gradcache._state.snapshot import Snapshot
 from gradcache._torch.autograd import clock

@@ -13,12 +13,12 @@ from torch.jit import ScriptModule
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradcache._batchnorm.statistics import Call, Statistics
+from gradcache._distributed.collectives import Communicator
 from gradcache._encoder import Encoder
 from gradcache._errors import InexactError, callers_line
 from gradcache._inputs.reader import MicroBatch
 from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
 from gradcache._model.inventory import Inventory
-from gradcache._ranks.communicator import Communicator
 from gradcache._torch.autograd import in_forward_mode, in_functional_transform
 from gradcache._torch.modes import FunctionMode
 from gradcache._torch.modules import BatchNorm, buffers_of

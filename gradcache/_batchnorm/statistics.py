@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gradcache._distributed.collectives import Communicator
 from gradcache._errors import UsageError
-from gradcache._ranks.communicator import Communicator
 
 _PARTS = 8  # Statistics that a call collects before it merges them.
 
@@ -166,7 +166,7 @@ class Statistics:
     def pool(self, allow_single: bool = False) -> None:
         self.moments = self.own = self.take()
         if self._group is not None:
-            sizes = self._group.meet(f"the statistics of {self.name}", self.own.size)
+            sizes = self._group.gather_status(f"the statistics of {self.name}", self.own.size)
             parts = self._group.all_gather(torch.stack(self.own[1:]))
             self.moments = Moments.merge(
                 [Moments(n, *part) for (n,), part in zip(sizes, parts, strict=True)]
@@ -263,7 +263,7 @@ class Statistics:
                         grads.append(grad.to(parameter.dtype))
         if self._group is not None:
             is_reached = any(
-                row[0] for row in self._group.meet(f"the sums of {self.name}", is_reached)
+                row[0] for row in self._group.gather_status(f"the sums of {self.name}", is_reached)
             )
             self._group.sum_(sums)
         if is_reached:

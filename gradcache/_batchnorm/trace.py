@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._batchnorm.statistics import Statistics
+from gradcache._distributed.collectives import Retry
 from gradcache._memory.stash import Stored
 from gradcache._random import RandomState
-from gradcache._ranks.communicator import Retry
 from gradcache._torch.tensors import is_plain
 
 SCALARS = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)

@@ -10,12 +10,12 @@ import torch
 
 from gradcache._arguments import Arguments
 from gradcache._audit.messages import RefusedByAudit
+from gradcache._distributed.collectives import alone
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
 from gradcache._guard import guarded
 from gradcache._model.batch_statistics import uses_batch_statistics
 from gradcache._options import Models, Options
 from gradcache._precision import LIMITS, distance, tolerance
-from gradcache._ranks.communicator import alone
 from gradcache._verify.runs import Outcome, Runs, double
 
 # Not tighter, because many models round a softmax or a norm to float32 whatever their dtype.

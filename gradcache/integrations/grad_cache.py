@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from gradcache._calling import Parts, accepts
 from gradcache._errors import UsageError
 from gradcache._inputs.splitting import MicroBatches, split
-from gradcache._options import Forward, Options
+from gradcache._options import Options
 from gradcache._step import step
 
 __all__ = ["GradCache"]
 
 # Subclasses of the original override these phases. The engine has its own, and would ignore them.
 _PHASES = ("forward_no_grad", "build_cache", "forward_backward")
-_CALL = nn.Module.__call__
 
 
 class GradCache:
@@ -87,11 +86,16 @@ class GradCache:
                 "loss's other arguments by keyword. List a shared encoder once for each input."
             )
         streams = list(map(self._micro_batches, model_inputs, sizes))
-        forwards = list(map(self._forward_for, self.models))
-        loss_fn = self._loss_with(loss_kwargs)
+        # `step` searches its callables for the modules and weights that they use, a few lookups
+        # deep. So it gets the user's own functions where it can, and not this object.
+        get_rep = self.get_reps if self._overrides("get_reps") else self.get_rep_fn
+        forwards = [partial(_encode, model, self.model_call, get_rep) for model in self.models]
+        loss_fn = self.compute_loss if self._overrides("compute_loss") else self.loss_fn
+        loss_fn = partial(loss_fn, **loss_kwargs) if loss_kwargs else loss_fn
         scaler = self.scaler if self.fp16 else None
+        kinds = {x.device.type for m in modules for x in m.parameters()} if self.fp16 else ()
         with ExitStack() as autocasts:
-            for device_type in _device_types(modules) if self.fp16 else ():
+            for device_type in filter(torch.amp.is_autocast_available, kinds):
                 autocasts.enter_context(torch.autocast(device_type, torch.float16))
             return step(modules, streams, loss_fn, forward=forwards, scaler=scaler, **self._options)
 
@@ -140,26 +144,6 @@ class GradCache:
                 "input for each chunk, such as `list(x.split(chunk_size))`."
             )
         return MicroBatches(chunks if self._overrides("model_call") else map(_marked, chunks))
-
-    # `step` searches its callables for the modules and weights that they use, a few lookups deep.
-    # So the next two methods hand it the user's own functions where they can, and not this object.
-
-    def _forward_for(self, model: Any) -> Forward:
-        get_rep = self.get_reps if self._overrides("get_reps") else self.get_rep_fn
-        return partial(_encode, model, self.model_call, get_rep)
-
-    def _loss_with(self, keywords: dict[str, Any]) -> Callable[..., Tensor]:
-        loss_fn = self.compute_loss if self._overrides("compute_loss") else self.loss_fn
-        # A module with a `__call__` of its own may take other arguments than its `forward`.
-        skips_forward = isinstance(loss_fn, nn.Module) and type(loss_fn).__call__ is not _CALL
-        reps = [None] * len(self.models)
-        if not (skips_forward or accepts(loss_fn, reps, keywords, inside=False)):
-            raise UsageError(
-                f"`loss_fn` cannot take {len(reps)} representation(s) and the keywords "
-                f"{list(keywords)}. It gets one positional argument for each encoder, and every "
-                "keyword of the call except `no_sync_except_last`. Change the loss or the call."
-            )
-        return partial(loss_fn, **keywords) if keywords else loss_fn
 
     def _overrides(self, name: str) -> bool:
         """Whether a subclass, or an assignment to this object, has replaced the method."""
@@ -261,8 +245,3 @@ def _check_function(name: str, function: Any, *parameters: str) -> None:
             f"`{name}` must be None or a function of ({', '.join(parameters)}), but is "
             f"{function!r:.60}."
         )
-
-
-def _device_types(modules: list[nn.Module]) -> set[str]:
-    found = {weight.device.type for module in modules for weight in module.parameters()}
-    return set(filter(torch.amp.is_autocast_available, found))

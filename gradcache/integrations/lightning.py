@@ -13,7 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcache._errors import UsageError
-from gradcache.integrations._extras import needs_extra
+from gradcache.integrations import needs_extra
 
 with needs_extra("lightning"):
     try:

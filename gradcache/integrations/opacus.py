@@ -14,30 +14,25 @@ The reported epsilon rests on three things that no code here can see:
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from gradcache._arguments import Arguments
+from gradcache._assembly import Assembly
+from gradcache._backward import Backward
 from gradcache._checks import allowing_opacus, refuse_unsupported
-from gradcache._cleanup import shadowed
-from gradcache._encoder import Encoder
+from gradcache._distributed.wrapper import shadowed
 from gradcache._errors import UsageError
-from gradcache._model.inventory import Inventory
+from gradcache._guard import guarded
+from gradcache._inputs.splitting import MicroBatches
+from gradcache._model.batch_statistics import uses_batch_statistics
 from gradcache._options import Forward, Options
-from gradcache._state.snapshot import State
-from gradcache.integrations._extras import needs_extra
-from gradcache.integrations._privacy import requirements
-from gradcache.integrations._privacy.clipped_sum import ClippedSum
-from gradcache.integrations._privacy.coupling import CouplingTest
-from gradcache.integrations._privacy.examples import Examples
-from gradcache.integrations._privacy.groups import Groups, assign
-from gradcache.integrations._privacy.guard import guarding
-from gradcache.integrations._privacy.history import history_of
-from gradcache.integrations._privacy.leaves import Outsiders
-from gradcache.integrations._privacy.losses import RecordLosses
-from gradcache.integrations._privacy.padding import refuse_read_padding
-from gradcache.integrations._privacy.probe import Probe
-from gradcache.integrations._privacy.records import Records
-from gradcache.integrations._privacy.report import Report
+from gradcache._random import RandomState
+from gradcache._stepping import take_step
+from gradcache.integrations import needs_extra
+from gradcache.integrations._opacus_examples import Examples
+from gradcache.integrations._opacus_probe import Probe
+from gradcache.integrations._opacus_records import Records
+from gradcache.integrations._opacus_step import PrivateStep, UnsafeError
 
 with needs_extra("opacus"):
     from opacus import GradSampleModule
@@ -70,17 +65,19 @@ def per_example_step(
     Returns:
         The batch's loss, without the records that were left out. It is not private.
     """
-    parts = _Parts(model, batch, loss_fn, optimizer, micro_batch, Options(forward), "record")
-    records, total, report = parts.records, parts.total, parts.report
-    requirements.refuse_batch_statistics(parts.inventory.modules)
-    losses = RecordLosses(loss_fn, optimizer.loss_reduction, total.parameters, parts.outsiders)
-    examples = Examples(parts.encoder, records, losses, total, parts.outsiders)
-    with guarding("record", parts.inventory, parts.history, total, parts.outsiders):
-        refuse_read_padding(records, parts.probe, parts.history, loss_fn)
-        size = CouplingTest(records, examples, parts.probe, total).safe_size(micro_batch, report)
-        loss = examples.add_all(size, report)
-    total.release()
-    report.deliver()
+    _check_arguments(model, optimizer, micro_batch=micro_batch)
+    step = PrivateStep("record", model, loss_fn, optimizer, Options(forward))
+    records = Records(batch, step.history)
+    for module in filter(uses_batch_statistics, step.inventory.modules):
+        raise UnsafeError(
+            f"A {type(module).__name__} takes statistics of several examples, so clipping each "
+            "example does not give the reported epsilon. Use GroupNorm or LayerNorm, or "
+            "gradcache.integrations.opacus.group_step with track_running_stats=False."
+        )
+    with step.guarded():
+        (probe := Probe(step, records)).refuse_read_padding()
+        loss = Examples(step, records, probe).add_all(micro_batch)
+    step.release()
     return loss / max(records.count, 1) if optimizer.loss_reduction == "mean" else loss
 
 
@@ -102,12 +99,15 @@ def group_step(
     deviation `noise_multiplier` * 2 C, and the result is divided by `groups`.
 
     Args:
+        model, optimizer: From one call of `PrivacyEngine.make_private`.
         batch: One whole batch of the private loader. No record's part of it may depend on the
             others, so mask the padding or pad to a fixed length in `forward`.
+        loss_fn: The loss of one group's joined outputs, as in `gradcache.step`.
         groups: Their number, which must not depend on the batch.
+        micro_batch: The most records on the device at a time.
         assignment: Each record's group. By default it is drawn uniformly. It must not depend on
             the other records, as a position in the batch does.
-        options: For `gradcache.step`, such as `forward`. The rest is as in `per_example_step`.
+        options: For `gradcache.step`, such as `forward`. Not `scaler` or `has_aux`.
 
     Returns:
         The mean loss of the groups that have records and were not left out. It is not private.
@@ -123,49 +123,83 @@ def group_step(
             "`group_step` calls the loss once for each group, and returns no `aux`, which would "
             "not be private. Drop `has_aux`, and return the loss alone."
         )
-    requirements.require_count("groups", groups)
-    parts = _Parts(model, batch, loss_fn, optimizer, micro_batch, chosen, "group")
-    records, total, report = parts.records, parts.total, parts.report
-    units = Groups(model, records, loss_fn, chosen, total, parts.outsiders)
-    members = assign(records.count, groups, assignment, optimizer.generator)
+    _check_arguments(model, optimizer, groups=groups, micro_batch=micro_batch)
+    step = PrivateStep("group", model, loss_fn, optimizer, chosen)
+    records = Records(batch, step.history)
+    members = _assign(records.count, groups, assignment, optimizer.generator)
     with allowing_opacus(), shadowed(model, hooks_enabled=False):
-        refuse_unsupported(parts.encoder.inventory)
-        with guarding("group", parts.inventory, parts.history, total, parts.outsiders):
-            refuse_read_padding(records, parts.probe, parts.history, loss_fn)
-            loss = units.add_all(members, micro_batch, report)
+        refuse_unsupported(step.encoder.inventory)
+        with step.guarded():
+            Probe(step, records).refuse_read_padding()
+            found = [_add_group(step, records, rows, micro_batch) for rows in members if rows]
     bound = 2 * optimizer.max_grad_norm
-    total.release(max_grad_norm=bound, expected_batch_size=groups, loss_reduction="mean")
-    report.deliver()
-    return loss
+    step.release(max_grad_norm=bound, expected_batch_size=groups, loss_reduction="mean")
+    losses = [loss for loss in found if loss is not None]
+    return torch.stack(losses).mean() if losses else torch.zeros(())
 
 
-class _Parts:
-    """The objects that both steps need. Building them refuses what is not known to be safe."""
+def _check_arguments(model: Any, optimizer: Any, **counts: Any) -> None:
+    if not isinstance(model, GradSampleModule) or type(optimizer) is not DPOptimizer:
+        raise UsageError(
+            f"Got a {type(model).__name__} and a {type(optimizer).__name__}. Pass the model and "
+            "the optimizer that PrivacyEngine.make_private returns in one process, with its "
+            "default clipping and grad_sample_mode."
+        )
+    for name, value in counts.items():
+        if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+            raise UsageError(f"`{name}` must be a whole number of at least 1, but is {value!r}.")
 
-    def __init__(
-        self,
-        model: Any,
-        batch: Any,
-        loss_fn: Callable[..., Tensor],
-        optimizer: Any,
-        micro_batch: int,
-        options: Options,
-        unit: str,
-    ) -> None:
-        if not isinstance(model, GradSampleModule) or type(optimizer) is not DPOptimizer:
-            raise UsageError(
-                f"Got a {type(model).__name__} and a {type(optimizer).__name__}. Pass the model "
-                "and the optimizer that PrivacyEngine.make_private returns in one process, with "
-                "its default clipping and grad_sample_mode."
-            )
-        requirements.require_count("micro_batch", micro_batch)
-        (stream,) = Arguments(model, [], loss_fn, options).streams()
-        self.inventory = Inventory(model, stream.forward, loss_fn)
-        requirements.require_known_setup(model, optimizer, self.inventory)
-        self.history = history_of(optimizer)
-        self.report = Report(unit, self.history)
-        self.records = Records(batch, self.history)
-        self.total, self.outsiders = ClippedSum(model, optimizer), Outsiders(optimizer.params)
-        device = self.total.device if stream.device is None else stream.device
-        self.encoder = Encoder(model, stream.forward, device)
-        self.probe = Probe(self.encoder, State([self.inventory], [self.total.device]))
+
+def _assign(count: int, groups: int, assignment: Tensor | None, generator: Any) -> list[list[int]]:
+    """The records of each group."""
+    if assignment is None:
+        device = "cpu" if generator is None else generator.device
+        assignment = torch.randint(groups, (count,), generator=generator, device=device)
+    assignment = torch.as_tensor(assignment)
+    numbers = assignment.tolist()
+    if assignment.shape != (count,) or any(n not in range(groups) for n in numbers):
+        raise UsageError(f"`assignment` must hold {count} whole numbers from 0 to {groups - 1}.")
+    members: list[list[int]] = [[] for _ in range(groups)]
+    for row, number in enumerate(numbers):
+        members[int(number)].append(row)
+    return members
+
+
+def _add_group(step: PrivateStep, records: Records, rows: list[int], size: int) -> Tensor | None:
+    """Add one group's clipped gradient, and return its loss, unless it is left out."""
+    loss = None
+    with step.surviving_errors(leaves_out=True):
+        pieces = (records.take(rows[start : start + size]) for start in range(0, len(rows), size))
+        loss = _Group(step, MicroBatches(pieces, is_in_order=True)).run()
+    if loss is None:
+        return None
+    gradients = (torch.zeros_like(x) if x.grad is None else x.grad for x in step.parameters)
+    # To Opacus, the group is one sample.
+    return loss if step.add([gradient.to_dense()[None] for gradient in gradients]) else None
+
+
+class _Group(Assembly):
+    """One group's step. It has an audit of its own, whose result would carry data (rule 1)."""
+
+    def __init__(self, step: PrivateStep, batches: MicroBatches) -> None:
+        super().__init__(step.arguments.with_streams([batches]), remembers_audit=False)
+        self._step = step
+        self._drawn: RandomState | None = None  # Where the first pass left the generators.
+
+    def run(self) -> Tensor:
+        try:
+            return guarded(take_step, self)
+        except Exception:
+            if self._drawn:  # After the rollback, the noise would reuse this group's draws.
+                self.state.random.claim_all()
+                self.state.random.restore(self._drawn)
+            raise
+
+    def backward(self, *args: Any, **kwargs: Any) -> Backward:
+        self._drawn = self.state.random.capture()
+        self._step.note_leaves(self.survey.trainables)
+        return super().backward(*args, **kwargs)
+
+    def close(self) -> None:
+        self._drawn = self._drawn or self.state.random.capture()
+        super().close()

@@ -14,18 +14,28 @@ from gradcache._arguments import for_each
 from gradcache._errors import GradCacheError, InexactError, UsageError
 from gradcache._inputs.packing import has_padded_text
 from gradcache._options import Options
-from gradcache.integrations._extras import needs_extra
+from gradcache.integrations import needs_extra
 
 with needs_extra("sentence_transformers"):
     from sentence_transformers.sparse_encoder.losses import SpladeLoss
     from transformers import Trainer
 
-    from gradcache.integrations._sentence import losses
-    from gradcache.integrations._sentence.answers import Answers, Encoders, unwrapped
-    from gradcache.integrations._sentence.plan import Call, Features, Unplanned, usual_calls
-    from gradcache.integrations._sentence.report import Result
-    from gradcache.integrations._sentence.saving import SavesLoss, ensure_saving
-    from gradcache.integrations._sentence.sharding import ShardedTraining, refuse_stock_trainer
+    from gradcache.integrations import _sentence_losses as losses
+    from gradcache.integrations._sentence_calls import (
+        Answers,
+        Call,
+        Encoders,
+        Features,
+        Unplanned,
+        unwrapped,
+        usual_call,
+    )
+    from gradcache.integrations._sentence_losses import Result
+    from gradcache.integrations._sentence_trainers import (
+        SavesLoss,
+        ShardedTraining,
+        prepare_stock_trainer,
+    )
 
 __all__ = ["CachedLoss", "ShardedTraining"]
 
@@ -86,13 +96,11 @@ class CachedLoss(nn.Module):
         """A trainer that is being made moves its loss to the device, and tells it nothing else."""
         trainer = _preparing_trainer()
         if trainer is not None and not isinstance(trainer, ShardedTraining):
-            is_trained = any(x.requires_grad for x in self._own_state().values())
-            refuse_stock_trainer(trainer, is_trained)
-            if is_trained:
-                ensure_saving(trainer, self._own_state)
+            prepare_stock_trainer(trainer, self._own_state)
         return super()._apply(*args, **kwargs)
 
     def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Any:
+        """The loss of one batch's columns, or a dict of its terms and metrics for the trainer."""
         columns = list(sentence_features)
         self._check(columns)
         for layer in self._layers:
@@ -100,7 +108,8 @@ class CachedLoss(nn.Module):
                 layer.model = self.model
         encoders, cut = Encoders(self.model, self._layers[-1]), partial(self._cut, len(columns))
         kind = torch.is_grad_enabled(), *(str(column.get("task")) for column in columns)
-        calls = self._plans.get(kind) or usual_calls(unwrapped(self.model), columns)
+        usual = [usual_call(unwrapped(self.model), *each) for each in enumerate(columns)]
+        calls = self._plans.get(kind) or usual
         for _ in range(_MOST_ATTEMPTS):
             answers = Answers(encoders, calls, columns, cut)
             loss_fn = partial(self._loss_of_outputs, answers, columns, labels)
@@ -129,7 +138,13 @@ class CachedLoss(nn.Module):
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             if isinstance(error, GradCacheError) and inner is self.loss:
                 raise
-            raise UsageError(self._explain(error, columns, labels)) from error
+            found = "no label" if labels is None else f"labels of shape {tuple(labels.shape)}"
+            raise UsageError(
+                f"{self._name} failed on a batch with {len(columns)} input column(s) and {found}: "
+                f"{str(error).rstrip('.')}. A column named `label` or `score` gives the labels, "
+                "and every other column is an input, in the data set's order. Use "
+                "`dataset.select_columns` to keep those that the loss takes."
+            ) from error
         if not answers.calls_made and torch.is_grad_enabled():
             raise InexactError(
                 f"{self._name} cannot be cached: it does not call the model as `model(features)`, "
@@ -138,15 +153,6 @@ class CachedLoss(nn.Module):
         if metrics:  # Under MatryoshkaLoss, the first are those of the widest embeddings.
             result = result._replace(metrics=metrics[0])
         return result.total, result
-
-    def _explain(self, error: Exception, columns: list[Features], labels: Tensor | None) -> str:
-        found = "no label" if labels is None else f"labels of shape {tuple(labels.shape)}"
-        return (
-            f"{self._name} failed on a batch with {len(columns)} input column(s) and {found}: "
-            f"{str(error).rstrip('.')}. A column named `label` or `score` gives the labels, and "
-            "every other column is an input, in the data set's order. Use "
-            "`dataset.select_columns` to keep those that the loss takes."
-        )
 
     def _cut(self, count: int, batch: Any, column: int) -> Any:
         size, tokens = (for_each(v, k, count, "columns")[column] for k, v in self._sizes.items())
@@ -204,12 +210,10 @@ class CachedLoss(nn.Module):
 
     def get_config_dict(self) -> dict[str, Any]:
         """What the model card says about this loss."""
-        described = self.loss if hasattr(self.loss, "get_config_dict") else self._describe()
+        text = " ".join(repr(self.loss).split()) if isinstance(self.loss, nn.Module) else self._name
+        described = self.loss if hasattr(self.loss, "get_config_dict") else text
         settings = {k: v for k, v in (self._sizes | self._options).items() if v is not None}
         return {"loss": described, **settings}
-
-    def _describe(self) -> str:
-        return " ".join(repr(self.loss).split()) if isinstance(self.loss, nn.Module) else self._name
 
 
 def _preparing_trainer() -> Any:

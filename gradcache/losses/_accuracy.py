@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradcache._distributed.collectives import Communicator
 from gradcache._errors import UsageError
-from gradcache._ranks.communicator import Communicator
 from gradcache.losses._masked import masked_max
 from gradcache.losses._pairs import Pairs
 
@@ -66,7 +66,7 @@ def with_accuracy(
     own = torch.cat(tally.hits)
     right, anchors = own.sum(), len(own)
     if group is not None:
-        counts = group.meet("the accuracy", int(right), anchors)
+        counts = group.gather_status("the accuracy", int(right), anchors)
         right, anchors = right.fill_(sum(n for n, _ in counts)), sum(n for _, n in counts)
     dtype = torch.promote_types(value.dtype, torch.float32)
     return value, {"accuracy": right.to(dtype) / max(anchors, 1)}

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, final
 import torch
 from torch import Tensor, nn
 
+from gradcache._distributed.collectives import Communicator, SpansRanks, communicator_for
+from gradcache._distributed.gather import is_process_group
 from gradcache._errors import UsageError
 from gradcache._precision import without_autocast
-from gradcache._ranks.communicator import Communicator, SpansRanks
-from gradcache._ranks.gather import is_process_group
-from gradcache._ranks.span import spanned
 from gradcache.losses import _ranks as ranks
 from gradcache.losses import _stripes as stripes
 from gradcache.losses._accuracy import open_tally, with_accuracy
@@ -270,7 +269,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
         """The ranks that this loss spans."""
         if self.distributed is False:
             return None
-        return spanned(None if self.distributed is True else self.distributed)
+        return communicator_for(None if self.distributed is True else self.distributed)
 
     def _mean(self, batch: Batch) -> Tensor:
         """The mean over anchors; of a batch that is spread over ranks, this rank's share of it."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from gradcache._distributed.collectives import Communicator
+from gradcache._distributed.gather import gather_rows
 from gradcache._errors import UsageError
-from gradcache._ranks.communicator import Communicator
-from gradcache._ranks.gather import gather_rows
 from gradcache.losses._false_negatives import Guide, Margins
 from gradcache.losses._features import Features, describe
 from gradcache.losses._pairs import Matching

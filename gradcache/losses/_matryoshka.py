@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradcache._distributed.collectives import Communicator, SpansRanks
 from gradcache._errors import UsageError
-from gradcache._ranks.communicator import Communicator, SpansRanks
 from gradcache.losses._ranks import failing_together
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradcache._distributed.collectives import Communicator, SpansRanks
+from gradcache._distributed.gather import agree, shared, total, with_grad
 from gradcache._errors import UsageError
-from gradcache._ranks.communicator import Communicator, SpansRanks
-from gradcache._ranks.gather import agree, shared, total, with_grad
 from gradcache.losses._batch import Batch, Spread
 from gradcache.losses._features import Features, parts
 
@@ -27,7 +27,7 @@ def on_all(group: Communicator, function: Callable[..., Any], /, *args: Any, **k
         return torch.compiler.disable(on_all)(group, function, *args, **kwargs)
     with group.sharing_errors():
         result = function(*args, **kwargs)
-        group.meet("the end of a loss")
+        group.gather_status("the end of a loss")
     return result
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from gradcache._distributed.collectives import Communicator
 from gradcache._errors import InexactError
 from gradcache._random import Randomness, RandomState
-from gradcache._ranks.communicator import Communicator
 
 
 def recomputed(

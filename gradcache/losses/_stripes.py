@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcache._distributed.gather import last_status
 from gradcache._errors import UsageError
 from gradcache._model.inventory import Inventory
 from gradcache._precision import without_autocast
 from gradcache._random import Randomness
-from gradcache._ranks.gather import last_meeting
 from gradcache.losses._accuracy import Tally, hits
 from gradcache.losses._batch import Batch
 from gradcache.losses._features import Features, describe, dot_products, parts, take
@@ -87,7 +87,7 @@ def mean(loss: Any, batch: Batch, tally: Tally | None, foreign: bool) -> Tensor:
     """The mean of `loss.anchor_loss`. A user's (`foreign`) hooks may be random or keep state."""
     if (spread := batch.spread) is not None and foreign and torch.is_grad_enabled():
         # A hook may fail in one rank's backward pass.
-        spread.ties.append(last_meeting(spread.group, [batch.temperature, *parts(batch.anchors)]))
+        spread.ties.append(last_status(spread.group, [batch.temperature, *parts(batch.anchors)]))
     means = [_mean(loss, batch, each, tally, foreign) for each in _directions(loss, batch)]
     return (means[0] + means[1]) / 2 if batch.symmetric else means[0]
 

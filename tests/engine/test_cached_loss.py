@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradcache import GradCacheError, cached_loss, split, step
-from gradcache._ranks.ranks import Ranks
-from gradcache._ranks.wrapper import Wrapper
+from gradcache._distributed.ranks import Ranks
+from gradcache._distributed.wrapper import Wrapper
 from tests.support.auditing import beside_a_thread, unaudited
 from tests.support.faults import Fault
 from tests.support.measure import peak_bytes

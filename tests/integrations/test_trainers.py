@@ -164,7 +164,7 @@ def test_other_kinds_of_parallelism_are_refused_at_the_start(directory, target, 
 )
 def test_a_missing_extra_is_named(monkeypatch, extra, module):
     for name in [
-        name for name in sys.modules if name.startswith("gradcache.integrations._trainer.")
+        name for name in sys.modules if name.startswith("gradcache.integrations._trainer_")
     ]:
         monkeypatch.delitem(sys.modules, name)  # So that they are imported again.
     monkeypatch.setitem(sys.modules, module, None)

@@ -16,7 +16,7 @@ from torch.nn.parallel.distributed import _BufferCommHookLocation as Location
 from torch.utils.checkpoint import checkpoint
 
 from gradcache import GradCacheError, split, step, verify
-from gradcache._parallel.ddp import as_forward
+from gradcache._distributed.ddp import as_forward
 from gradcache.losses import CLIPLoss
 from tests.support.rank_training import (
     TwoTowers,

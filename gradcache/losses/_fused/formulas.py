@@ -80,7 +80,7 @@ def _supervised(batch: Batch) -> Tensor | None:
     total, anchors = (everything - positives).where(counts > 0, 0).sum(), (counts > 0).sum()
     if across is None:
         return total / anchors.clamp(min=1)
-    of_ranks = across.ring.group.meet("the count of anchors", int(anchors))
+    of_ranks = across.ring.group.gather_status("the count of anchors", int(anchors))
     return total / max(1, sum(count for (count,) in of_ranks))
 
 

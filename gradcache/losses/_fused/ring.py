@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from gradcache._ranks.communicator import Communicator
+from gradcache._distributed.collectives import Communicator
 
 Parcel = dict[str, Tensor]  # Tensors with one row for each of a rank's candidates.
 _Message = tuple[Tensor, int, int]  # A buffer, the rank whose rows it holds, and the peer rank.
@@ -58,7 +58,7 @@ class Ring:
             if reply is not None:
                 answer = reply.total.new_empty(max(self.counts), *reply.total.shape[1:])
                 leaving, arriving = self._buffer(answer), self._buffer(answer)
-            group.meet("a loss's ring")
+            group.gather_status("a loss's ring")
 
             failure = None
             for hop in range(hops + 1):
@@ -93,7 +93,7 @@ class Ring:
                 reply.merge(reply.total, arriving[: len(reply.total)].to(device), out=reply.total)
             if failure is not None:
                 raise failure
-            group.meet("the end of a loss's ring")
+            group.gather_status("the end of a loss's ring")
 
     def _buffer(self, like: Tensor) -> Tensor:
         # Gloo sends from the host's memory only.

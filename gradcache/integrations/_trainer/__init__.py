@@ -1,1 +1,0 @@
-"""The parts of `CachedTrainer`, one for each job."""
