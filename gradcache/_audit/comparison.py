@@ -139,11 +139,10 @@ class Comparison:
                 f"A replay would not repeat its first pass: {name} differs between two equal calls "
                 f"of the model. {messages.END} {CAUSES}"
             )
-        is_random = any(result.is_random for result in trial.results)
         tried = [trial] if trial is self._trials[0] else [trial, self._trials[0]]
-        if any(self._mixes(name, layout, each, needs_proof=is_random) for each in tried):
+        if any(self._mixes(name, layout, each, needs_proof=trial.is_random) for each in tried):
             message, self._found.mixes = messages.MIXING, True
-        elif is_random:
+        elif trial.is_random:
             message, self._found.is_random = messages.RANDOM, True
         else:
             message = messages.VALUES if layout.kind == "rows" else messages.REDUCTION
@@ -203,7 +202,7 @@ class Comparison:
                 is_pooled = self._is_rounding(error)
             elif layer is None:
                 continue  # Such a call may be an instance norm, whose channels grow with the rows.
-            if not is_pooled and self._probe.options.pools_statistics and not trial.whole.is_random:
+            if not is_pooled and self._probe.options.pools_statistics and not trial.is_random:
                 self._fault(self._probe.name, messages.BATCH_NORM, trial, channels=channels)
 
     def _choose_rules(self) -> None:
@@ -250,7 +249,7 @@ class Comparison:
                 continue  # A table that is not saved, and that grows with the inputs, is a cache.
             for message, among in ((messages.STATE, trials), (messages.SORTED, unsorted)):
                 if not self._is_rounding(state_error(slot, rule, among, with_rounding=True)):
-                    found.is_random |= trials[0].whole.is_random
+                    found.is_random |= trials[0].is_random
                     text = f"{message.format(name=slot.describe(self._modules))} {messages.END}"
                     found.faults.setdefault(self._probe.name, text)
 

@@ -28,15 +28,16 @@ class FixedDraws(FunctionMode):
     """Dropout drops nothing, and other draws are constants. One that is not listed stays random.
 
     Python's and NumPy's `generators` are set, before each of torch's calls, to a state that gives
-    one number over and over. That lasts for 312 draws. A longer run of them is `is_random`, and
-    the array that it makes is replaced by its first element.
+    one number over and over. That lasts for 312 draws. A longer run of them is noted in
+    `unheld`, and the array that it makes is replaced by its first element.
     """
 
     def __init__(self, random: Randomness, generators: Sequence[Any], level: float = USUAL) -> None:
         super().__init__()
         self._random, self._level = random, level
         self._held = [_HeldGenerator(generator, level) for generator in generators]
-        self.draws, self.is_random, self._awaits_array = 0, False, False
+        self.draws, self._awaits_array = 0, False
+        self.unheld: list[bytes] = []  # A generator's state after each run that was not constant.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(func, args, kwargs or {})
@@ -50,7 +51,7 @@ class FixedDraws(FunctionMode):
             if (was_constant := generator.reset()) is not None:
                 self._count()
                 self._awaits_array |= not was_constant
-                self.is_random |= not was_constant
+                self.unheld += [] if was_constant else [generator.end]
 
     def _count(self) -> None:
         self.draws += 1
@@ -97,11 +98,12 @@ class _HeldGenerator:
             state = state[0], (*words, 0), self._gauss
         elif state["bit_generator"] == "MT19937":
             state = {**state, "state": {"key": words, "pos": 0}, "has_gauss": 0, "gauss": 0.0}
-        self._state, self._word, self._seen = state, words[0], b""
+        self._state, self._word, self._seen, self.end = state, words[0], b"", b""
 
     def reset(self) -> bool | None:
         """Returns None if nothing was drawn, and otherwise whether all draws were the constant."""
-        if pickle.dumps(state := self._get()) == self._seen:
+        self.end = pickle.dumps(state := self._get())
+        if self.end == self._seen:
             return None
         self._set(self._state)
         is_first, self._seen = not self._seen, self._seen or pickle.dumps(self._get())

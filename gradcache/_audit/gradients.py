@@ -10,7 +10,7 @@ from torch import Tensor
 from gradcache._audit import messages
 from gradcache._audit.comparison import Verdict
 from gradcache._audit.probe import Make, Probe
-from gradcache._audit.trials import Trial, has_shapes_for
+from gradcache._audit.trials import Trial, has_shapes_for, is_blank
 from gradcache._precision import distance
 
 _FEW_VALUES = 2**16  # A graph of this many values fits anywhere.
@@ -67,7 +67,8 @@ def gradient_fault(
         message = messages.BACKWARD.format(distance=min(apart, 1))
         return f"{message} {messages.END} {messages.ON_PURPOSE}"
     is_shared = all(verdict.layouts[name][0].is_shared for name in names)
-    return "" if is_shared or (left.any() and right.any()) else None
+    is_telling = left.any() and right.any() and not all(is_blank(x, [trial]) for x in names)
+    return "" if is_shared or is_telling else None
 
 
 def _shares(trial: Trial, verdict: Verdict, names: list[str]) -> tuple[Grads, Grads, Grads]:

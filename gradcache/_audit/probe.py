@@ -66,7 +66,8 @@ class Result:
     left: dict[Place, Any]  # Fingerprints of the values that it left in attributes.
     seen: Observations
     limits: Limits
-    is_random: bool  # Whether it made draws that were not held still.
+    is_random: bool  # Whether it made draws of torch's that were not held still.
+    unheld: list[bytes]  # Where other such draws left their generators.
     changes_attributes: bool
     gradient: Tensor  # A linear sketch of all weights' gradients, if they were asked for.
 
@@ -226,7 +227,8 @@ class Probe:
             },
             mode.seen,
             limits,
-            is_random=bool(unheld or (draws and draws.is_random)),
+            is_random=bool(unheld),
+            unheld=draws.unheld if draws else [],
             changes_attributes=bool(before.changed_modules()),
             gradient=torch.zeros(0),
         )

@@ -57,10 +57,11 @@ class Record:
             return batch, batches[batches.index(batch) - 1] if batch.index else batches[:2][-1]
 
         kinds = list({batch.kind: batch for batch in reversed(batches)}.values())[::-1]
-        by_rows = sorted(kinds, key=lambda batch: batch.rows or 0)
-        found = [("rows", by_rows[-1].rows or 0, with_neighbour(by_rows[-1]))]
-        if by_rows[0].rows == 1:
-            found.append(("one row", 1, with_neighbour(by_rows[0])))
+        by_rows = sorted(batches, key=lambda batch: -(batch.rows or 0))
+        largest = by_rows[0], by_rows[:2][-1]
+        found = [("rows", sum(batch.rows or 0 for batch in set(largest)), largest)]
+        if by_rows[-1].rows == 1:
+            found.append(("one row", 1, with_neighbour(by_rows[-1])))
         widths = {tuple(shape[1:] for shape in batch.shapes): batch for batch in kinds}
         if len(widths) > 1 and not batches[0].origins:
             by_width = sorted(widths.values(), key=lambda x: x.elements / (x.rows or 1))

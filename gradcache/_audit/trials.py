@@ -49,6 +49,11 @@ class Trial:
         return all(each.get(name, dim) == dim for name, dim in dims[0].items() for each in dims)
 
     @property
+    def is_random(self) -> bool:
+        """Whether draws may set the calls apart. Equally many in each call are the same ones."""
+        return any(each.is_random or each.unheld != self.whole.unheld for each in self.results)
+
+    @property
     def results(self) -> tuple[Result, Result, Result]:
         return self.whole, *self.pieces
 

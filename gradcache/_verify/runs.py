@@ -142,7 +142,7 @@ class Runs:
                     outputs[-1] = _tree.map_tensors(_out_of_half, outputs[-1])
             if draws:
                 draws.hold()
-            if random.moved_since(start) or (draws and draws.is_random):
+            if random.moved_since(start) or (draws and draws.unheld):
                 return None
             given = tuple(outputs) if self._given.has_towers else outputs[0]
             loss, _ = call_loss_with_aux(self._given.loss_fn, given, self.options.has_aux)

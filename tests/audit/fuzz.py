@@ -172,7 +172,9 @@ def judge_step(program, step, models, plain, rng, directory):
         return FOREIGN, repr(error)
     for name, a, b, tolerance in zip(PARTS, found, expected, tolerances, strict=True):
         if not (error := distance(a, b)) <= tolerance:
-            limit = listed_limit(program, plain, calls, pieces)
+            triples = zip(inputs, samples, pieces, strict=True)
+            cuts = [each.actual_pieces(some, step.size, own) for each, some, own in triples]
+            limit = listed_limit(program, plain, calls, cuts)
             if any(map(reads_unseen_padding, program.towers, samples, pieces)):
                 limit = "No micro-batch of the user's own shows a padded row."
             return LIMITED if limit else WRONG, f"The error of the {name} is {error:.2g}. {limit}"

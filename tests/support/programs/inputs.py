@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from gradcache import group, split
+from gradcache._inputs import rows
 
 WORDS = 7
 Vectors = namedtuple("Vectors", "x y")
@@ -127,6 +128,13 @@ class Inputs:
         sizes = [rng.randint(1, size + 1) if self.stream in BY_HAND else size for _ in range(count)]
         ends = pairwise(accumulate(sizes, initial=0))
         return [slice(start, min(stop, count)) for start, stop in ends if start < count]
+
+    def actual_pieces(self, samples, size, pieces):
+        """For packed text, slices of the sizes that `split` chooses."""
+        if self.stream not in PACKED:
+            return pieces
+        sizes = map(rows.count, self.micro_batches(samples, size, pieces))
+        return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def may_be_views(self, samples, pieces):
         """Whether a list of samples could as well be a list of views, each with all the rows."""

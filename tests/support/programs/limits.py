@@ -10,7 +10,7 @@ from itertools import combinations
 import torch
 
 from tests.support.programs import layers
-from tests.support.programs.inputs import PACKED, STACKING
+from tests.support.programs.inputs import STACKING
 
 RELU = "relu in place"
 
@@ -44,7 +44,7 @@ def has_dead_relu(model, calls):
 def needs_three_micro_batches(model, calls, pieces):
     """Whether the fault depends on the size of a call, and no two micro-batches show it."""
     inputs = model.tower.inputs
-    if inputs.stream in (*PACKED, "tokens with collate", "auto") or inputs.arrangement in STACKING:
+    if inputs.stream in ("tokens with collate", "auto") or inputs.arrangement in STACKING:
         return False  # Which rows a micro-batch holds is not known here.
 
     def hides(layer, x):
