@@ -3,7 +3,8 @@
 from gradcache import losses
 from gradcache._deferred import cached_loss
 from gradcache._errors import GradCacheError, GradCacheWarning
-from gradcache._inputs.splitting import group, split
+from gradcache._inputs.groups import group
+from gradcache._inputs.splitting import split
 from gradcache._ranks.gather import gather
 from gradcache._step import step
 from gradcache._verify import verify

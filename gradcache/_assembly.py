@@ -1,8 +1,8 @@
-"""Builds the objects of one step from its arguments, and plugs the features into the engine."""
+"""Builds the objects of one step from its arguments, and runs the engine on them."""
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from operator import length_hint
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from gradcache import _engine
 from gradcache._arguments import Arguments
 from gradcache._audit import Audit, Records
 from gradcache._backward import Backward
@@ -18,26 +19,28 @@ from gradcache._batchnorm import ExactBatchNorm
 from gradcache._cache.cache import Cache
 from gradcache._cache.replay_check import ReplayCheck, ReplayError
 from gradcache._checks import refuse_unseen_batch_norm, refuse_unsupported
+from gradcache._compat import buffers_of
 from gradcache._encoder import Encoder
 from gradcache._engine import Schedule, TwoPass
 from gradcache._errors import StartOver, is_too_large
+from gradcache._graphs import Graph, Survey
 from gradcache._inputs.reader import Reader
+from gradcache._inventory import may_use_batch_statistics
 from gradcache._memory.kept_graphs import KeptGraphs, parse_memory
-from gradcache._memory.room import has_own_memory, spare_bytes
-from gradcache._memory.stash import Stash
-from gradcache._model.batch_statistics import may_use_batch_statistics
-from gradcache._model.graphs import Graph, Survey
+from gradcache._memory.limits import has_own_memory, spare_bytes
+from gradcache._memory.store import Stash
 from gradcache._objective import Objective
 from gradcache._parallel import find_ranks, take_inventory
 from gradcache._parallel.fabric import Fabric
 from gradcache._parallel.refusals import refuse_bypassed_wrapper, refuse_replicate
 from gradcache._precision import Precision, autocast_dtype
+from gradcache._ranks.communicator import is_alone
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import State
 from gradcache._state.weights import WeightWatch
-from gradcache._torch.modules import buffers_of
 from gradcache._tower import Tower
+from gradcache._transaction import open_transaction
 
 T = TypeVar("T")
 
@@ -288,3 +291,35 @@ def _inspect(
     elif pools_statistics:
         refuse_unseen_batch_norm(graph, began)
     return graph
+
+
+def take_step(parts: Assembly, frees_shared_graph: bool = True) -> Tensor:
+    """Add the gradient to `.grad`, unless this is a rehearsal, and return the detached loss."""
+    with closing(parts.stash):
+        return parts.retrying(partial(_attempt, parts, frees_shared_graph))
+
+
+def _attempt(parts: Assembly, frees_shared_graph: bool) -> Tensor:
+    ranks, takes_effect = parts.ranks, parts.is_training and not parts.is_rehearsal
+    wrappers = ranks.wrappers if parts.is_training and not is_alone() else []
+    watched = parts.state.weights if parts.is_training else []
+    diverted = [leaf for wrapper in wrappers for leaf in wrapper.summed_apart()]
+    opened = open_transaction(parts.state, ranks, watched, diverted, undo=parts.is_rehearsal)
+    with opened as transaction, closing(parts):
+        gradients = transaction.gradients
+        with ranks.all_or_none("the step"):
+            loss = _engine.compute_loss(parts.schedule_of, parts.objective, transaction)
+            value = loss.detach().clone()
+            if parts.is_training:
+                for scaler in filter(None, (parts.scaler, *wrappers)):
+                    loss = scaler.scale(loss)
+                backward = parts.backward(gradients, frees_shared_graph and takes_effect)
+                with parts.suspecting_spared_generators():
+                    _engine.backpropagate(parts.schedules, backward, loss)
+                if takes_effect:
+                    backward.through_inputs()
+        parts.end_retries()
+        if takes_effect:
+            ranks.reduce(parts.without_inputs(gradients.leaves), gradients)
+            gradients.deliver()
+    return value

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from gradcache import _tree
 from gradcache._arguments import Arguments, Stream
-from gradcache._assembly import Assembly
+from gradcache._assembly import Assembly, take_step
 from gradcache._encoder import resolve_device
 from gradcache._errors import OutOfMemoryError, is_from_the_loss, is_too_large
-from gradcache._inputs import order, rows
+from gradcache._inputs import packing, rows
+from gradcache._inputs.loaders import unshared
 from gradcache._inputs.splitting import AutoSplit, MicroBatches, split
-from gradcache._inputs.storages import unshared
-from gradcache._memory.room import free_bytes, reports_free_bytes
+from gradcache._memory.limits import free_bytes, reports_free_bytes
 from gradcache._options import Options
 from gradcache._parallel import find_ranks
 from gradcache._precision import autocast_dtype
+from gradcache._process import deferring_interrupts
 from gradcache._ranks.communicator import alone
 from gradcache._ranks.ranks import Ranks
-from gradcache._stepping import take_step
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ def with_sizes_that_fit(
     run: Callable[[Assembly], T], arguments: Arguments, is_deferred: bool = False
 ) -> T:
     """`run` a step. If a stream is "auto", run it as often as it takes to find sizes that fit."""
-    with order.one_step(), arguments.explaining_slips():
+    with deferring_interrupts(), packing.one_step(), arguments.explaining_slips():
         return _run(run, arguments, is_deferred)
 
 

@@ -8,20 +8,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from gradcache import _cudagraphs
 from gradcache._cache.replay_check import ReplayCheck
+from gradcache._compat import run_backward
 from gradcache._errors import blaming_the_loss
-from gradcache._model.graphs import Graph, Survey
+from gradcache._graphs import Graph, Survey
 from gradcache._precision import autocast_dtype, without_autocast
 from gradcache._random import RandomState
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import TensorCopies
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Snapshot, State
-from gradcache._state.sums import WideSums
-from gradcache._state.tables import RowSums, large_tables
+from gradcache._state.sums import RowSums, WideSums, large_tables
 from gradcache._state.weights import WeightWatch
-from gradcache._torch import cudagraphs
-from gradcache._torch.autograd import run_backward
 
 
 class Backward:
@@ -116,8 +115,8 @@ class Backward:
                 run(roots, grads, retain_graph=retain, inputs=only)
         else:
             run(roots, grads, retain_graph=retain, inputs=only)
-        if cudagraphs.in_use():
-            cudagraphs.rescue_gradients(self.leaves, self._rescued)
+        if _cudagraphs.in_use():
+            _cudagraphs.rescue_gradients(self.leaves, self._rescued)
 
     @contextmanager
     def _drawing_its_own_numbers(self) -> Iterator[None]:

@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradcache import _tree
+from gradcache._compat import compiled_module
 from gradcache._errors import UsageError
-from gradcache._torch.modules import compiled_module
 
 MODEL_RECIPE = (
     "Say how to call it with `forward=`. For (input, label) batches: "
@@ -75,11 +74,6 @@ def _scalar(loss: Any) -> Tensor:
             "Return the one tensor to minimise, without `.item()`. To get other values back too, "
             "return `(loss, values)` and pass has_aux=True."
         )
-    if vars(loss).get("backward") is _refuse_backward and torch.is_grad_enabled():
-        raise UsageError(
-            "`loss_fn` returned the result of `step`, which is detached because its gradient is in "
-            "`.grad` already. Inside a loss, use `cached_loss`."
-        )
     if loss.is_complex():
         raise UsageError("The loss must be real, but is complex. Take its `.real` or `.abs()`.")
     if loss.numel() != 1:
@@ -88,25 +82,6 @@ def _scalar(loss: Any) -> Tensor:
             "Reduce it with `.mean()` or `.sum()`."
         )
     return loss
-
-
-def finished(value: Tensor) -> Tensor:
-    """`step`'s result: a plain, detached tensor whose `backward` says why it is not needed."""
-    loss = value.detach()
-    # It is pickled as `value` is, so that loading a checkpoint does not need this library.
-    vars(loss).update(backward=_refuse_backward, __reduce_ex__=value.__reduce_ex__)
-    return loss
-
-
-def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
-    raise _NoGraphError(
-        "`step` has added the gradient to `.grad` already, and its result does not require grad. "
-        "Remove `.backward()`, or use `cached_loss` where something else must call it."
-    )
-
-
-class _NoGraphError(UsageError, RuntimeError):
-    """It is also what torch raises for the `backward` of a detached tensor."""
 
 
 def _are_columns(outputs: Any) -> bool:

@@ -9,19 +9,17 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gradcache import _tree
 from gradcache._audit.probe import VARIABLE, Place
 from gradcache._cache.column import Column
 from gradcache._cache.outputs import placeholder
+from gradcache._compat import is_recomputed_weight, made_at, result_shape, took_batch_statistics
 from gradcache._errors import InexactError, NonFiniteError
-from gradcache._model.batch_statistics import may_use_batch_statistics
-from gradcache._model.graphs import Graph
-from gradcache._model.inventory import Inventory, variables_of
-from gradcache._torch.autograd import made_at, result_shape, took_batch_statistics
-from gradcache._torch.modes import FunctionMode
-from gradcache._torch.modules import is_recomputed_weight
-from gradcache._torch.tensors import fetch
+from gradcache._graphs import Graph
+from gradcache._inventory import Inventory, may_use_batch_statistics, variables_of
+from gradcache._tensors import fetch
 from gradcache._tower import Tower
 
 Entry = tuple[Any, Any]  # A dictionary or a list, and a key in it.
@@ -259,7 +257,7 @@ class _Refusal(torch.autograd.Function):
         raise InexactError(SIDE_CHANNEL)
 
 
-class GradientGuard(FunctionMode):
+class GradientGuard(TorchFunctionMode):
     """Refuses a derivative of the cached outputs with respect to what they were computed from."""
 
     def __init__(self, sources: Callable[[], set[Tensor]]) -> None:

@@ -16,18 +16,17 @@ from torch import Tensor
 
 from gradcache import _engine
 from gradcache._arguments import Arguments
-from gradcache._assembly import Assembly
+from gradcache._assembly import Assembly, take_step
 from gradcache._autosize import with_sizes_that_fit
 from gradcache._checks import SIDE_CHANNEL, nodes_in_variables, refuse_backward_through
+from gradcache._compat import after_backward, will_run
 from gradcache._errors import InexactError, OutOfMemoryError, UsageError
-from gradcache._guard import guarded
-from gradcache._model.graphs import Graph
+from gradcache._graphs import Graph
 from gradcache._options import Models, Options
+from gradcache._process import deferring_interrupts
 from gradcache._state.settings import Settings
 from gradcache._state.weights import WeightWatch
-from gradcache._stepping import take_step
-from gradcache._torch.autograd import after_backward, will_run
-from gradcache._torch.tensors import is_distributed
+from gradcache._tensors import is_distributed
 from gradcache._transaction import Transaction, open_transaction
 
 
@@ -48,7 +47,7 @@ def cached_loss(
     torch.Size([3, 4])
     """
     arguments = Arguments(model, batches, loss_fn, Options.of(options))
-    return guarded(with_sizes_that_fit, _cached_loss, arguments, torch.is_grad_enabled())
+    return with_sizes_that_fit(_cached_loss, arguments, torch.is_grad_enabled())
 
 
 def _cached_loss(parts: Assembly) -> Any:
@@ -139,10 +138,10 @@ class _Pending:
         """The gradient of each of `inputs`. A sharded parameter's goes to its `.grad` instead."""
         if any(map(will_run, self._stale)):
             raise InexactError(SIDE_CHANNEL)
-        return self._context.run(guarded, self._backward, grad)
+        return self._context.run(self._backward, grad)
 
     def _backward(self, grad: Tensor) -> list[Tensor | None]:
-        with self._settings.restored(), closing(self._parts.stash):
+        with deferring_interrupts(), self._settings.restored(), closing(self._parts.stash):
             return self._parts.retrying(partial(self._replay, grad))
 
     def _replay(self, grad: Tensor) -> list[Tensor | None]:

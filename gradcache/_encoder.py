@@ -14,8 +14,9 @@ from gradcache._calling import call_model
 from gradcache._errors import UsageError
 from gradcache._inputs import transfer
 from gradcache._inputs.reader import Reader
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory
 from gradcache._options import Device, Forward
+from gradcache._process import handle_interrupt
 from gradcache._state.buffers import Buffers
 from gradcache._state.snapshot import in_modes
 
@@ -40,6 +41,7 @@ class Encoder:
 
     def call(self, inputs: list[Any], structure: _tree.Node | None, mode: Mode = None) -> Any:
         """Call the model on a flattened micro-batch that is on the device."""
+        handle_interrupt()
         if mode is None:
             return self.forward(self.model, _tree.unflatten(inputs, structure))
         with mode:

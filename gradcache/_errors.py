@@ -3,9 +3,8 @@
 import inspect
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 from weakref import WeakKeyDictionary
 
 import torch
@@ -79,18 +78,9 @@ def is_from_the_loss(error: BaseException) -> bool:
 
 def callers_line() -> str:
     """The innermost line of the user's or a model's code that is running, as " at file:line"."""
-    return _innermost(traceback.walk_stack(inspect.currentframe()))
-
-
-def origin_of(error: BaseException) -> str:
-    """Likewise, the line at which an error was raised."""
-    return _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
-
-
-def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
-    for frame, line in frames:
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
         package = frame.f_globals.get("__name__", "").split(".")[0]
-        if package not in ("gradcache", "torch", "threading", "contextlib"):
+        if package not in ("gradcache", "torch", "contextlib"):
             return f" at {frame.f_code.co_filename}:{line}"
     return ""
 

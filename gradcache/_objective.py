@@ -11,11 +11,11 @@ from gradcache import _checks
 from gradcache._audit import Audit
 from gradcache._cache.cache import Cache
 from gradcache._calling import call_loss_with_aux
+from gradcache._compat import clock
 from gradcache._errors import InexactError, UsageError, blaming_the_loss
-from gradcache._model.graphs import Graph, Survey
-from gradcache._model.inventory import Inventory
+from gradcache._graphs import Graph, Survey
+from gradcache._inventory import Inventory
 from gradcache._ranks.ranks import Ranks
-from gradcache._torch.autograd import clock
 from gradcache._tower import Tower
 
 
@@ -95,7 +95,8 @@ class Objective:
             raise UsageError(
                 "The loss does not depend on anything trainable. Look for frozen parameters, "
                 "and for `.detach()`, `.item()` or `torch.no_grad()` in the model or the "
-                "loss. To evaluate without gradients, call `step` under `torch.no_grad()`."
+                "loss. The result of `step` is detached too: inside a loss, use `cached_loss`. "
+                "To evaluate without gradients, call `step` under `torch.no_grad()`."
             )
         graph = self.survey.add([loss], began)
         for wrapper in self.ranks.wrappers:

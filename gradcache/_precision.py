@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradcache._torch.modules import Convolution, is_compiled
+from gradcache._compat import Convolution, is_compiled
 
 
 class Limits(NamedTuple):

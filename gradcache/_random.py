@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradcache._torch.tensors import outside_modes
+from gradcache._compat import outside_modes
 
 _CHUNK = 256  # Bytes. A generator's state changes a little at a time, so states share the rest.
 _LONGEST_PAUSE = 0.03  # Seconds.

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 from gradcache._arguments import Arguments
-from gradcache._assembly import Assembly
+from gradcache._assembly import Assembly, take_step
 from gradcache._autosize import with_sizes_that_fit
-from gradcache._calling import finished
-from gradcache._guard import guarded
 from gradcache._options import (
     BatchNorm,
     Devices,
@@ -20,7 +18,6 @@ from gradcache._options import (
     Options,
     StateOption,
 )
-from gradcache._stepping import take_step
 
 
 def step(
@@ -77,9 +74,8 @@ def step(
     options = Options(
         forward, device, scaler, batch_norm, memory, offload, progress, check, has_aux, state
     )
-    return guarded(with_sizes_that_fit, _step, Arguments(model, batches, loss_fn, options))
+    return with_sizes_that_fit(_step, Arguments(model, batches, loss_fn, options))
 
 
 def _step(parts: Assembly) -> Any:
-    loss = take_step(parts)
-    return parts.with_aux(finished(loss) if parts.is_training else loss)
+    return parts.with_aux(take_step(parts))

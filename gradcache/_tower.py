@@ -8,21 +8,20 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gradcache import _cudagraphs
 from gradcache._cache.outputs import flatten_output
+from gradcache._compat import clock, version
 from gradcache._encoder import Encoder, Mode
+from gradcache._graphs import Graph
 from gradcache._inputs import transfer
 from gradcache._inputs.reader import MicroBatch, Reader
 from gradcache._memory.kept_graphs import KeptGraphs
-from gradcache._model.graphs import Graph
 from gradcache._random import RandomState
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.buffers import Slot, TensorCopies
 from gradcache._state.gradients import forbidding_writes
 from gradcache._state.moving import MovingState, Rule
 from gradcache._state.snapshot import Snapshot, State, in_modes
-from gradcache._torch import cudagraphs
-from gradcache._torch.autograd import clock
-from gradcache._torch.tensors import version
 from gradcache._tree import Flat
 
 T = TypeVar("T")
@@ -217,7 +216,7 @@ class Tower:
         for copies in self._pinned:
             copies.restore()
         self.moving.rewind()
-        cudagraphs.begin_call()
+        _cudagraphs.begin_call()
         output = self.encoder.call(inputs, batch.structure, mode)
         is_unknown = self.is_training and batch not in self._read_only
         if is_unknown and not any(version(x) for x in inputs if isinstance(x, Tensor)):

@@ -1,16 +1,16 @@
 """Makes a step take effect as a whole or not at all: invariant 3."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 
-from gradcache._cleanup import finally_do, notes
+from gradcache import _cudagraphs
+from gradcache._process import deferring_interrupts, handle_interrupt
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import Snapshot, State
-from gradcache._torch import cudagraphs
 
 
 class Transaction:
@@ -44,23 +44,16 @@ def open_transaction(
 
     The gradients of `watched` leaves are added to. Those of `diverted` leaves start from nothing.
     """
-    rollbacks, is_done = notes.rollbacks, False
-    opened: list[Transaction] = []
-
-    def close() -> None:
-        # One that took effect stays among the rollbacks, until the entry point has returned.
-        if opened and (undo or not is_done):
-            opened[0].roll_back()
-            if opened[0].roll_back in rollbacks:  # It has undone the transactions inside it too.
-                del rollbacks[rollbacks.index(opened[0].roll_back) :]
-
-    with ranks.suspending_wrappers(), cudagraphs.marking_steps(), finally_do(close):
-        with ranks.sharing_errors():  # These copies can run out of memory.
-            opened.append(transaction := Transaction(state, ranks))
-            rollbacks.append(transaction.roll_back)
-            transaction.gradients.divert(diverted)
-            transaction.gradients.watch(watched)
-        if torch.is_grad_enabled():  # What autocast cached under `no_grad` may have no graph.
-            torch.clear_autocast_cache()
-        yield transaction
-        is_done = True
+    with deferring_interrupts(), ranks.suspending_wrappers(), ExitStack() as rollback:
+        with _cudagraphs.marking_steps():
+            with ranks.sharing_errors():  # These copies can run out of memory.
+                transaction = Transaction(state, ranks)
+                rollback.callback(transaction.roll_back)
+                transaction.gradients.divert(diverted)
+                transaction.gradients.watch(watched)
+            if torch.is_grad_enabled():  # What autocast cached under `no_grad` may have no graph.
+                torch.clear_autocast_cache()
+            yield transaction
+        handle_interrupt()
+        if not undo:
+            rollback.pop_all()

@@ -28,16 +28,16 @@ from gradcache._cache.cache import Cache
 from gradcache._cache.column import Column
 from gradcache._cache.joining import Joining
 from gradcache._cache.layout import Layout
+from gradcache._compat import BatchNorm
 from gradcache._errors import StartOver, warn_once
 from gradcache._inputs.left_padding import LeftPadded
 from gradcache._inputs.reader import MicroBatch
+from gradcache._inventory import Inventory
 from gradcache._memory.kept_graphs import KeptGraphs
-from gradcache._model.inventory import Inventory
 from gradcache._options import Options
 from gradcache._precision import Precision, distance
 from gradcache._state.buffers import Slot
 from gradcache._state.weights import WeightWatch
-from gradcache._torch.modules import BatchNorm
 from gradcache._tower import Tower
 
 __all__ = ["Audit", "Records"]

@@ -15,10 +15,10 @@ from gradcache._audit.trials import Fit, Trial, fit_output, is_blank, scale_erro
 from gradcache._cache.layout import Layout
 from gradcache._cache.outputs import differences, is_within
 from gradcache._cache.replay_check import CAUSES
+from gradcache._compat import is_persistent
 from gradcache._precision import LIMITS, distance
 from gradcache._state.buffers import Slot
 from gradcache._state.moving import Rule
-from gradcache._torch.modules import is_persistent
 
 _SURE = 30  # A distance this many times the limit for rounding needs no second look.
 _SCALE = 0.02  # The most that rounding to 16 bits changes the scale of an output.

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gradcache._random import Randomness, accessors
-from gradcache._torch.modes import FunctionMode
 
 # What a uniform draw gives. The first is not the middle, where noise would cancel, and makes the
 # two values of `random.gauss` equal. The others take random branches both ways.
@@ -24,7 +24,7 @@ _ATTENTIONS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward"
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
-class FixedDraws(FunctionMode):
+class FixedDraws(TorchFunctionMode):
     """Dropout drops nothing, and other draws are constants. One that is not listed stays random.
 
     Python's and NumPy's `generators` are set, before each of torch's calls, to a state that gives

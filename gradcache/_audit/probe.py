@@ -19,10 +19,19 @@ from gradcache._audit.sketches import Change, diverted, fingerprint, gradient
 from gradcache._audit.stillness import Observations, Stillness
 from gradcache._cache.cache import freed
 from gradcache._cache.outputs import by_name, is_plain_data
+from gradcache._compat import (
+    BatchNorm,
+    as_plain_tensors,
+    batch_counters,
+    buffers_of,
+    clock,
+    is_persistent,
+    storage_key,
+)
 from gradcache._errors import is_too_large
+from gradcache._graphs import Graph
 from gradcache._inputs import rows
-from gradcache._model.batch_statistics import uses_batch_statistics
-from gradcache._model.graphs import Graph
+from gradcache._inventory import uses_batch_statistics
 from gradcache._options import Options
 from gradcache._precision import (
     Limits,
@@ -31,18 +40,11 @@ from gradcache._precision import (
     without_autocast,
     without_cast_cache,
 )
+from gradcache._process import eagerly
 from gradcache._ranks.communicator import alone, is_known_to_all
 from gradcache._state.buffers import Slot
 from gradcache._state.snapshot import Snapshot
-from gradcache._torch.autograd import clock
-from gradcache._torch.compiling import eagerly
-from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of, is_persistent
-from gradcache._torch.tensors import (
-    as_plain_tensors,
-    is_dense,
-    is_freed,
-    storage_key,
-)
+from gradcache._tensors import is_dense, is_freed
 from gradcache._tower import Tower
 
 _FEW_VALUES = 2**20  # Several times this many fit anywhere.

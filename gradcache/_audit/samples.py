@@ -11,12 +11,13 @@ from torch import Tensor
 from gradcache import _tree
 from gradcache._audit.messages import UNCUT, CannotAudit
 from gradcache._cache.layout import is_binary, padded_like_its_rows
+from gradcache._compat import base, storage_key
 from gradcache._inputs import packing, rows
 from gradcache._inputs.collating import Collation
 from gradcache._inputs.lists import as_samples, has_lists_of_samples
 from gradcache._inputs.reader import MicroBatch
 from gradcache._random import Randomness
-from gradcache._torch.tensors import base, is_dense, storage_key
+from gradcache._tensors import is_dense
 
 _LARGEST_WHOLE = 2.5  # In micro-batches. Padding can make two of them much more than twice one.
 _FEW_ELEMENTS = 256  # A micro-batch of this size fits anywhere.

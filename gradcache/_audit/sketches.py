@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from gradcache import _tree
-from gradcache._model.graphs import Graph
+from gradcache._compat import local_part, outside_modes, run_backward
+from gradcache._graphs import Graph
 from gradcache._state.gradients import Gradients
-from gradcache._torch.autograd import hooked, run_backward
-from gradcache._torch.tensors import is_dense, is_freed, local_part, outside_modes
+from gradcache._tensors import is_dense, is_freed
 
 _SKETCH = 251  # Numbers that stand for one tensor. A prime, to match no tensor's width.
 _PART = _SKETCH * 2**8  # Elements that are compared at a time.
@@ -78,7 +78,7 @@ def gradient(
     leaves = [get_gradient_edge(leaf) for leaf in dict.fromkeys(graph.leaves)]
     with diverted(list(set(graph.leaves) - set(weights))), ExitStack() as stack:
         for index, weight in enumerate(weights):
-            stack.enter_context(hooked(weight, partial(take, index)))
+            stack.enter_context(weight.register_hook(partial(take, index)))
         with mode:  # Activation checkpointing calls the model again.
             if roots and graph.has_reentrant_checkpoint:  # That cannot stop at chosen leaves.
                 run_backward(roots, grads, retains_graph, None)

@@ -14,20 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.overrides import TorchFunctionMode
 
 from gradcache._audit.draws import FixedDraws
 from gradcache._audit.messages import CannotAudit
 from gradcache._batchnorm.statistics import Call
 from gradcache._batchnorm.trace import substitute, tensors_in
-from gradcache._torch.modes import FunctionMode, kernels_without_autocast
-from gradcache._torch.tensors import (
-    as_plain_tensors,
-    base,
-    is_dense,
-    is_freed,
-    storage_key,
-    version,
-)
+from gradcache._compat import as_plain_tensors, base, kernels_without_autocast, storage_key, version
+from gradcache._tensors import is_dense, is_freed
 
 _CHOICES = {"argmax", "argmin", "topk", "sort", "argsort", "max", "min", "bucketize", "round"}
 _WRITES = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
@@ -51,7 +45,7 @@ class Observations:
     has_choices: bool = False  # Whether it made a choice that rounding could flip.
 
 
-class Stillness(FunctionMode):
+class Stillness(TorchFunctionMode):
     """Surrounds one call and its backward pass, and notes what the call does.
 
     Args:

@@ -24,18 +24,18 @@ from gradcache._batchnorm.intercept import CallTable, Intercept, OneRowError, re
 from gradcache._batchnorm.recompute import Recomputation
 from gradcache._batchnorm.traced import Traced
 from gradcache._cache.replay_check import ReplayCheck
+from gradcache._compat import batch_counters, is_compiled
 from gradcache._engine import Schedule, TwoPass
 from gradcache._errors import warn_once
+from gradcache._graphs import Survey
 from gradcache._inputs import rows
 from gradcache._inputs.reader import MicroBatch
-from gradcache._memory.stash import Stash
-from gradcache._model.graphs import Survey
+from gradcache._memory.store import Stash
+from gradcache._process import eagerly
 from gradcache._random import RandomState
 from gradcache._ranks.communicator import Retry
 from gradcache._ranks.ranks import Ranks
 from gradcache._state.snapshot import Snapshot
-from gradcache._torch.compiling import eagerly
-from gradcache._torch.modules import batch_counters, is_compiled
 
 
 class ExactBatchNorm:

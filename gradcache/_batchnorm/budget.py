@@ -6,7 +6,7 @@ from gradcache._batchnorm.trace import Untraceable
 from gradcache._encoder import Encoder
 from gradcache._errors import warn_once
 from gradcache._memory.kept_graphs import KeptGraphs
-from gradcache._memory.stash import Stash, in_units
+from gradcache._memory.store import Stash, in_units
 
 WORTH_A_WARNING = 2**30  # Bytes off the device.
 OR_MICRO = 'or pass batch_norm="micro" if a micro-batch is large enough for statistics of its own'

@@ -10,19 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradcache._batchnorm.statistics import Call, Statistics
+from gradcache._compat import BatchNorm, base, buffers_of, in_forward_mode, in_functional_transform
 from gradcache._encoder import Encoder
 from gradcache._errors import InexactError, callers_line
 from gradcache._inputs.reader import MicroBatch
-from gradcache._model.batch_statistics import may_use_batch_statistics, uses_batch_statistics
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory, may_use_batch_statistics, uses_batch_statistics
 from gradcache._ranks.communicator import Communicator
-from gradcache._torch.autograd import in_forward_mode, in_functional_transform
-from gradcache._torch.modes import FunctionMode
-from gradcache._torch.modules import BatchNorm, buffers_of
-from gradcache._torch.tensors import base
 
 MICRO = 'Or accept the statistics of each micro-batch with batch_norm="micro".'
 _KERNELS = re.compile("_?(native|cudnn|miopen)_batch_norm")
@@ -119,7 +116,7 @@ class CallTable(dict[tuple[Layer, int], Statistics]):
         return self._is_local[ordinal]
 
 
-class Intercept(FunctionMode):
+class Intercept(TorchFunctionMode):
     """For one call of the model: its BatchNorm calls go to `handler`."""
 
     def __init__(self, calls: CallTable, batch: MicroBatch, handler: Handler) -> None:

@@ -25,13 +25,13 @@ from gradcache._batchnorm.intercept import (
 from gradcache._batchnorm.statistics import Call, Statistics
 from gradcache._cache.cache import Cache
 from gradcache._cache.replay_check import CAUSES, ReplayCheck
+from gradcache._compat import base, batch_counters
 from gradcache._errors import InexactError
+from gradcache._graphs import Survey
 from gradcache._inputs.reader import MicroBatch
-from gradcache._model.graphs import Survey
 from gradcache._state.buffers import TensorCopies
 from gradcache._state.snapshot import Snapshot
-from gradcache._torch.modules import batch_counters
-from gradcache._torch.tensors import base, fetch
+from gradcache._tensors import fetch
 from gradcache._tower import Loaded, Tower
 
 

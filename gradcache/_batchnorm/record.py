@@ -36,14 +36,21 @@ from gradcache._batchnorm.trace import (
     substitute,
     tensors_in,
 )
+from gradcache._compat import (
+    batch_counters,
+    clock,
+    forward_class,
+    in_functional_transform,
+    made_at,
+    saved_tensors,
+    storage_key,
+    version,
+)
+from gradcache._graphs import Graph
 from gradcache._inputs import subclasses
 from gradcache._inputs.reader import MicroBatch
-from gradcache._model.graphs import Graph
 from gradcache._precision import autocast_dtype
-from gradcache._torch.autograd import clock, in_functional_transform, made_at, saved_tensors
-from gradcache._torch.batching import forward_class
-from gradcache._torch.modules import batch_counters
-from gradcache._torch.tensors import is_dense, is_plain, storage_key, version
+from gradcache._tensors import is_dense, is_plain
 from gradcache._tower import Tower
 
 # What a tensor tells without its values. Shapes are checked when the trace runs.

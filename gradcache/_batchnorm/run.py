@@ -23,21 +23,20 @@ from gradcache._batchnorm.trace import (
     tensors_in,
 )
 from gradcache._cache.cache import Cache
+from gradcache._compat import DispatchMode, reshaped_result
 from gradcache._errors import is_too_large
 from gradcache._inputs import subclasses
 from gradcache._inputs.reader import MicroBatch
-from gradcache._memory.block import Block, numbers
-from gradcache._memory.stash import Stash
+from gradcache._memory.block import Block, Chunk, numbers
+from gradcache._memory.store import Stash
 from gradcache._precision import autocast_dtype
+from gradcache._process import handle_interrupt
 from gradcache._random import RandomState
-from gradcache._torch.batching import reshaped_result
-from gradcache._torch.modes import DispatchMode
 from gradcache._tower import Tower
 from gradcache._tree import Flat
 
 T = TypeVar("T")
 Tensors = dict[Symbol, Tensor]
-Chunk = int | slice  # One micro-batch by its number in the bucket, or several.
 aten = torch.ops.aten
 
 
@@ -142,6 +141,7 @@ class Bucket:
     def _in_chunks(self, task: Pass, run: Callable[[Chunk], T]) -> Iterator[tuple[Chunk, T]]:
         pending = deque(self._chunks(task))
         while pending:
+            handle_interrupt()
             try:
                 done = [(pending[0], run(pending[0]))]
             except _TooWide:

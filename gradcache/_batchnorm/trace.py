@@ -14,10 +14,10 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._batchnorm.statistics import Statistics
-from gradcache._memory.stash import Stored
+from gradcache._memory.store import Stored
 from gradcache._random import RandomState
 from gradcache._ranks.communicator import Retry
-from gradcache._torch.tensors import is_plain
+from gradcache._tensors import is_plain
 
 SCALARS = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 

@@ -22,13 +22,13 @@ from gradcache._batchnorm.run import Bucket
 from gradcache._batchnorm.statistics import Call, Statistics
 from gradcache._batchnorm.trace import SCALARS, Captured, Trace, Untraceable
 from gradcache._cache.cache import Cache
+from gradcache._compat import buffer_table, hooks_of, is_recomputed_weight
 from gradcache._errors import is_too_large
 from gradcache._inputs import subclasses
 from gradcache._inputs.reader import MicroBatch
 from gradcache._precision import Precision, without_cast_cache
 from gradcache._state.snapshot import Snapshot
-from gradcache._torch.modules import buffer_table, hooks_of, is_recomputed_weight
-from gradcache._torch.tensors import is_plain
+from gradcache._tensors import is_plain
 from gradcache._tower import Tower
 from gradcache._tree import Flat
 

@@ -20,10 +20,10 @@ from gradcache._cache.outputs import (
     placeholder,
 )
 from gradcache._cache.replay_check import ReplayCheck, mismatch
+from gradcache._compat import buffers_of
 from gradcache._errors import GradCacheError, InexactError, UsageError
-from gradcache._model.graphs import Graph
-from gradcache._torch.modules import buffers_of
-from gradcache._torch.tensors import is_dense, is_freed
+from gradcache._graphs import Graph
+from gradcache._tensors import is_dense, is_freed
 from gradcache._tree import Flat
 
 Share = tuple[list[Tensor], list[Tensor]]  # Outputs to backpropagate from, and their gradients.

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcache import _cudagraphs
 from gradcache._cache.layout import Layout
+from gradcache._compat import copy_on_write
 from gradcache._errors import InexactError, UsageError
 from gradcache._inputs.subclasses import without_metadata
 from gradcache._model import graphs
 from gradcache._precision import autocast_dtype
-from gradcache._torch import cudagraphs
-from gradcache._torch.tensors import copy_on_write
 
 SELECT = "or return only what the loss needs, with `forward=`."
 _LARGE = 2**22  # Bytes. A larger block gets its full size only with the second piece.
@@ -123,7 +123,7 @@ class Column:
                     "do not have. Apply the mask in the loss, or give all micro-batches the full "
                     "width: split by rows, and do not pad each to its own length."
                 )
-        grad = grad.clone() if cudagraphs.in_use() else grad  # The next call would overwrite it.
+        grad = grad.clone() if _cudagraphs.in_use() else grad  # The next call would overwrite it.
         self.grad = grad if self.grad is None else self.grad + grad
 
     def share(self, index: int) -> Tensor | None:

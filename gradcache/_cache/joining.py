@@ -16,7 +16,7 @@ from gradcache._cache.column import Column
 from gradcache._cache.layout import Layout, is_binary, padded_like_its_rows
 from gradcache._errors import UsageError
 from gradcache._inputs import packing, rows
-from gradcache._inputs.order import refuse_lost_order
+from gradcache._inputs.packing import refuse_lost_order
 from gradcache._inputs.reader import MicroBatch, Reader
 from gradcache._precision import distance
 
@@ -49,7 +49,7 @@ class Joining:
         for name, layout in found.items():
             if layout.kind == "rows" and not (self._is_packed or self._reader.is_in_order):
                 sizes = layout.sizes(self._cache.columns[name].shapes)
-                refuse_lost_order([count for count, _ in sizes], self._batches)
+                refuse_lost_order([count for count, _ in sizes])
         return found
 
     def telling_pairs(

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradcache._cache.column import Column
 from gradcache._errors import InexactError
 from gradcache._precision import LIMITS, Precision
-from gradcache._torch.tensors import fetch
+from gradcache._tensors import fetch
 
 CAUSES = """Likely causes:
 - Python state that each forward changes, such as a call counter or a growing cache. Keep it in a \

@@ -1,14 +1,16 @@
 """Cutting and joining one tensor or array."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradcache import _tree
 from gradcache._inputs import subclasses
+
+COLLATE = "pass a list of samples and a collate function: `split(samples, size, collate=fn)`."
 
 
 def is_array(value: Any) -> bool:
@@ -76,3 +78,16 @@ def concatenate(pieces: Sequence[Any], dim: int = 0) -> Any:
     if isinstance(first, (list, tuple)):
         return type(first)(item for piece in pieces for item in piece)
     return first.__array_namespace__().concat(pieces, axis=dim)
+
+
+class Reading(NamedTuple):
+    """How many samples a part holds, and how to take some of them.
+
+    An adapter for a mapping takes care of `keys` alone, and its `take` returns those entries. The
+    other entries are cut as usual. An adapter for an object has no keys, and returns an object.
+    """
+
+    rows: int
+    take: Callable[[Sequence[int]], Any]
+    keys: Collection[Any] = ()
+    lengths: Sequence[int] = ()  # Each sample's number of tokens, if they lie end to end.

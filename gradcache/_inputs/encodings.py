@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcache import _tree
-from gradcache._inputs.adapters import flat_text, positions
+from gradcache._inputs.adapters import text
 
 MASK = "attention_mask"
 _TOKEN_KEYS = {MASK, "input_ids", "token_type_ids", "position_ids", "inputs_embeds"}
@@ -61,7 +61,7 @@ def _is_encoding(value: Any) -> bool:
         isinstance(value, Mapping)
         and isinstance(value.get(MASK), Tensor)
         and value[MASK].dim() == 2
-        and flat_text.read(value, "batch") is None
+        and text.read(value, "batch") is None
     )
 
 
@@ -98,4 +98,4 @@ def _token_level_keys(encoding: Encoding) -> tuple[list[str], bool]:
 
 
 def token_dim(encoding: Encoding, key: str) -> int:
-    return 2 if key == positions.KEY and positions.has_axes(encoding) else 1
+    return 2 if key == text.POSITIONS and text.has_axes(encoding) else 1

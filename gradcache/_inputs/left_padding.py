@@ -12,7 +12,7 @@ from torch import Tensor
 from gradcache import _tree
 from gradcache._errors import UsageError
 from gradcache._inputs import encodings, packing, rows
-from gradcache._inputs.adapters import positions
+from gradcache._inputs.adapters.text import POSITIONS
 from gradcache._inputs.encodings import MASK, Encoding, Trim
 from gradcache._inputs.packing import Budget
 from gradcache._inputs.reader import Reader
@@ -65,7 +65,7 @@ class LeftPadded:
         found = zip(encodings.find(self._batch), self._trims, strict=True)
         for encoding, trim in found:
             tensors = {key for key, value in encoding.items() if isinstance(value, Tensor)}
-            if trim.is_left and (positions.KEY in encoding or not tensors <= set(trim.keys)):
+            if trim.is_left and (POSITIONS in encoding or not tensors <= set(trim.keys)):
                 return None
         return LeftPadded(encodings.rewritten(self._batch, _numbered), self._budget)
 
@@ -78,4 +78,4 @@ def _numbered(encoding: Encoding) -> Encoding:
         return encoding
     mask = encoding[MASK]
     columns = torch.arange(mask.shape[1], device=mask.device)
-    return {**encoding, positions.KEY: columns.expand(mask.shape)}
+    return {**encoding, POSITIONS: columns.expand(mask.shape)}

@@ -9,8 +9,7 @@ from typing import Any
 from gradcache import _tree
 from gradcache._calling import Parts
 from gradcache._errors import UsageError
-from gradcache._inputs.adapters.reading import COLLATE
-from gradcache._inputs.arrays import is_array, leading_sizes
+from gradcache._inputs.arrays import COLLATE, is_array, leading_sizes
 
 _FEW = 3  # Up to this many similar items are usually views: an anchor, a positive and a negative.
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,16 +11,24 @@ import torch
 from torch import Tensor
 
 from gradcache import _tree
+from gradcache._compat import as_plain_tensors, version
 from gradcache._errors import InexactError, UsageError
-from gradcache._inputs import encodings, order, rows
+from gradcache._inputs import encodings, rows
 from gradcache._inputs.encodings import MASK, Encoding, Trim
-from gradcache._inputs.order import refuse_lost_order as refuse_lost_order
-from gradcache._torch.tensors import as_plain_tensors, is_plain
+from gradcache._tensors import is_plain
 
 _COPIES = {"to", "cpu", "cuda", "pin_memory", "clone", "contiguous", "detach"}
 _COPIES |= {"long", "int", "bool"}
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "nbytes", "stride", "dtype", "device"}
 _METADATA |= {"layout", "requires_grad", "__len__", "__hash__", "__repr__", "_version"}
+_MOST_UNMARKED = 256
+_REMEDY = (
+    "Pass the micro-batches as split() made them, and pad, flatten or convert each in `forward=`. "
+    "Or split by rows, or with `collate=`."
+)
+
+# By key, the sizes of each split whose values have left its marked tensors, as through `tolist`.
+_unmarked: dict[int, tuple[int, ...]] = {}
 
 
 class Budget(NamedTuple):
@@ -40,7 +49,7 @@ class Origin:
     trimmed_width: int = 0
     padding: Any = None  # What was trimmed off.
     dim: int = 1  # The dimension that was trimmed.
-    note: order.Note | None = None
+    sizes: tuple[int, ...] = ()  # The rows of each micro-batch, if sorting has changed their order.
     sums: Tensor | None = None  # A checksum of each row, which shows a reordering in place.
     is_left: bool = False  # The side that was trimmed.
     budget: Budget | None = None  # Given only if the batch has left padding, which a step may trim.
@@ -53,6 +62,7 @@ class Packed(Tensor):
     """A tensor of sorted rows that knows its origin, and hands that on to its copies.
 
     Without it the loss would see sorted rows. So it must survive `.to(device)` and a new container.
+    Whole numbers that are computed from it are marked too, with an origin that has no rows.
     """
 
     origin: Origin
@@ -69,20 +79,65 @@ class Packed(Tensor):
             result = func(*args, **(kwargs or {}))
             name = getattr(func, "__name__", "")
             name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-            if name in _COPIES and args and (origin := origin_of(args[0])):
+            if name in _COPIES and args and (origin := _mark_of(args[0])):
                 return Packed.of(result, origin)
-            if name not in _METADATA and not name.startswith("is_"):
-                for origin in _origins((args, kwargs)):
-                    if origin.note is not None:
-                        origin.note.touch()
-            return result
+            if name in _METADATA or name.startswith("is_"):
+                return result
+            marks = filter(None, map(_mark_of, _tree.flatten((args, kwargs)).items))
+            origin = next((mark for mark in marks if mark.sizes), None)
+            return result if origin is None else _marked_as_computed(result, origin)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
 
-def origin_of(leaf: Any) -> Origin | None:
+def _mark_of(leaf: Any) -> Origin | None:
     return getattr(leaf, "origin", None) if type(leaf) is Packed else None
+
+
+def origin_of(leaf: Any) -> Origin | None:
+    return origin if (origin := _mark_of(leaf)) and origin.rows else None
+
+
+def _marked_as_computed(result: Any, origin: Origin) -> Any:
+    """Activations stay plain, so that a model outside a step runs as usual."""
+    if type(result) is Packed or result is None:  # It was written to in place.
+        return result
+    if (
+        is_plain(result)
+        and result.dim()
+        and not (result.is_floating_point() or result.is_complex())
+    ):
+        return Packed.of(result, Origin(None, origin.key, [], sizes=origin.sizes))
+    if type(result) is tuple and all(map(is_plain, result)):
+        return tuple(_marked_as_computed(each, origin) for each in result)
+    _unmarked[origin.key] = origin.sizes
+    for key in list(_unmarked)[:-_MOST_UNMARKED]:
+        _unmarked.pop(key, None)
+    return result
+
+
+def refuse_lost_order(sizes: Sequence[int]) -> None:
+    """Refuse a stream without origins that has the rows of a split which has left its tensors."""
+    if any(sorted(sizes) == sorted(each) for each in list(_unmarked.values())):
+        raise lost_order()
+
+
+@contextmanager
+def one_step() -> Iterator[None]:
+    """Many streams have the same few sizes by chance, so those count only until a step is taken."""
+    yield
+    for key, sizes in list(_unmarked.items()):
+        if len(sizes) < 6 or len(set(sizes)) < 3:
+            _unmarked.pop(key, None)
+
+
+def lost_order() -> InexactError:
+    return InexactError(
+        "These micro-batches seem to be computed from those of split(tokens=...), which sorts the "
+        "rows by length. The record of their order is lost, so the loss would see them sorted. "
+        f"{_REMEDY}"
+    )
 
 
 def has_padded_text(batch: Any) -> bool:
@@ -101,9 +156,10 @@ def pack(batch: Any, budget: Budget) -> list[Any]:
         )
     trims, key = [Trim.of(encoding) for encoding in found], time.perf_counter_ns()
     groups = _groups(trims, budget)
-    note = order.take_note(key, groups, found[0].get("input_ids"), found[0][MASK])
+    order = [row for members in groups for row in members]
+    sizes = () if order == sorted(order) else tuple(map(len, groups))
     may_repack = any(map(encodings.is_left_padded, found))
-    origin = Origin(batch, key, [], note=note, budget=budget if may_repack else None)
+    origin = Origin(batch, key, [], sizes=sizes, budget=budget if may_repack else None)
     return _pieces(batch, trims, groups, origin)
 
 
@@ -145,15 +201,14 @@ def _row_sums(ids: Tensor) -> Tensor:
 
 def receive(tensor: Tensor, origin: Origin) -> None:
     """A step has got this packed tensor. Refuse it if its rows were reordered in place."""
-    if origin.note is not None:
-        origin.note.arrive()
-    if origin.sums is None or not (origin.note and origin.note.was_touched()):
+    _unmarked.pop(origin.key, None)
+    if origin.sums is None or not (tensor.is_cpu or version(tensor)):
         return
     now, before = _row_sums(tensor).tolist(), origin.sums.tolist()
     if now != before and sorted(now) == sorted(before):
         raise InexactError(
             "The rows of a micro-batch from split(tokens=...) were reordered in place, so they "
-            f"cannot be put back in the batch's order. {order.REMEDY}"
+            f"cannot be put back in the batch's order. {_REMEDY}"
         )
 
 

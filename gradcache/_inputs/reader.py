@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
+from itertools import permutations
 from operator import length_hint
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradcache import _tree
-from gradcache._errors import UsageError
+from gradcache import _cudagraphs, _tree
+from gradcache._compat import storage_key, version
+from gradcache._errors import InexactError, UsageError
 from gradcache._inputs import rows, subclasses
-from gradcache._inputs.aliases import refuse_write_to_shared_memory
 from gradcache._inputs.collating import Collation, iterate
-from gradcache._inputs.packing import Origin, Packed, origin_of, receive, untrimmed
-from gradcache._inputs.refills import without_refills
-from gradcache._inputs.storages import unshared
-from gradcache._memory.mapped import Destination, Residence, files_of
-from gradcache._memory.stash import Stash, Stored
+from gradcache._inputs.loaders import unshared, without_refills
+from gradcache._inputs.packing import Origin, Packed, lost_order, origin_of, receive, untrimmed
+from gradcache._memory.files import Files, about_to_use, owner_of
+from gradcache._memory.store import Stash, Stored
+from gradcache._process import handle_interrupt
 from gradcache._random import RandomState
-from gradcache._torch import cudagraphs
+from gradcache._tensors import is_plain
 
 
 class MicroBatch:
@@ -31,9 +32,8 @@ class MicroBatch:
         index: int,
         flat: _tree.Flat,
         origins: dict[int, Origin],
-        residence: Residence | None = None,
     ) -> None:
-        self._residence, self.files = residence, files_of(flat.items)  # As `group` makes them.
+        self.files = owner_of(flat.items)  # Those of `group`, if it lies in one.
         self._stream, self.index, self.structure = stream, index, flat.structure
         self.drawn: RandomState | None = None  # Where a loader left the generators after it.
         self.is_released = False
@@ -64,8 +64,8 @@ class MicroBatch:
 
     def load(self) -> list[Any]:
         """Its items, fetched from the stash if they wait there."""
-        if self.files and self._residence:
-            self._residence.move_to(self.files)
+        if self.files:
+            about_to_use(4 * self.elements)
         if self._arrived is not None:
             items, self._arrived = self._arrived, None
             return items
@@ -116,13 +116,13 @@ class MicroBatch:
     def note_write(self, inputs: list[Any]) -> None:
         """The model has written to some of these copies of its items."""
         if len(self.shapes) > 1:
-            refuse_write_to_shared_memory(self._items, inputs, self.structure)
+            _refuse_write_to_shared_memory(self._items, inputs, self.structure)
 
     def drop_originals(self) -> None:
         self._arrived = None
 
     def release(self) -> None:
-        self._items, self._labels, self.files = [], {}, set()
+        self._items, self._labels, self.files = [], {}, None
         self.is_released = True
 
 
@@ -140,11 +140,11 @@ class Reader:
         self.is_in_order = getattr(source, "is_in_order", False)  # As `split` by rows says.
         self.doubt: str | None = getattr(source, "doubt", None)  # About how `split` read a list.
         self.collation: Collation | None = getattr(source, "collation", None)
-        self._length, self._residence = length_hint(source), Residence()
-        if isinstance(destination := getattr(source, "destination", None), Destination):
-            destination.follow(stash)
-        if cudagraphs.in_use() and self.is_in_memory:
-            source = cudagraphs.rescue_inputs(source)
+        self._length = length_hint(source)
+        if isinstance(files := getattr(source, "files", None), Files):
+            stash.lead(files)
+        if _cudagraphs.in_use() and self.is_in_memory:
+            source = _cudagraphs.rescue_inputs(source)
         self._source, self._stash, self._has_device = source, stash, has_device
         self.is_done = False  # Whether it has been read to its end.
         self._unread: Iterator[Any] | None = None
@@ -180,6 +180,7 @@ class Reader:
         return present
 
     def _read_next(self, put_away: bool) -> bool:
+        handle_interrupt()
         if self._unread is None:
             source, collation = iterate(self._source)
             self.collation = self.collation or collation
@@ -197,13 +198,17 @@ class Reader:
         flat, origins = _tree.flatten(given), {}
         plain: dict[int, tuple[Tensor, Tensor]] = {}  # A tensor that appears twice stays one.
         for position, item in enumerate(flat.items):
-            if type(item) is Packed and (origin := origin_of(item)):
-                origins[position] = origin
+            if type(item) is Packed:
+                origin = origin_of(item)
                 _, item = plain.setdefault(id(item), (item, item.as_subclass(Tensor)))
                 flat.items[position] = item
-                receive(item, origin)
+                if origin:
+                    origins[position] = origin
+                    receive(item, origin)
             if isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled():
                 flat.items[position] = self.proxies.setdefault(item, item.detach().requires_grad_())
+        if plain and not origins:
+            raise lost_order()
         if origins:  # Those of the text. The others matter only if nothing else has the order.
             of_text = {position: origin for position, origin in origins.items() if origin.width}
             origins = of_text or dict([origins.popitem()])
@@ -212,7 +217,45 @@ class Reader:
                 "Only some micro-batches come from split(tokens=...), so the order of the rows is "
                 "lost. Pass its tensors as they are, and prepare them in `forward=`."
             )
-        self.batches.append(MicroBatch(id(self), len(self.batches), flat, origins, self._residence))
-        for file in self.batches[-1].files:  # The group itself is gone after `zip(*batches)`.
-            file.destination.follow(self._stash)
+        self.batches.append(MicroBatch(id(self), len(self.batches), flat, origins))
+        if files := self.batches[-1].files:  # The group itself is gone after `zip(*batches)`.
+            self._stash.lead(files)
         return self.batches[-1]
+
+
+def _refuse_write_to_shared_memory(
+    items: list[Any], copies: list[Any], structure: _tree.Node | None
+) -> None:
+    """The model gets separate copies of inputs that overlap, so a write would reach only one."""
+    places = [place for place, item in enumerate(items) if is_plain(item) and item.numel()]
+    for written, other in permutations(places, 2):
+        is_apart = copies[written] is not copies[other]
+        if is_apart and version(copies[written]) and _overlap(items[written], items[other]):
+            paths = _tree.paths(structure, "batch")
+            raise InexactError(
+                f"The forward writes to {paths[written]}, which shares memory with {paths[other]}. "
+                "Each is copied on its own, so the write would not reach the other as it does in "
+                "the full batch. Compute out of place, or pass one tensor and take its views in "
+                "`forward=`."
+            )
+
+
+def _overlap(left: Tensor, right: Tensor) -> bool:
+    """Whether they have an element in common. Two columns of one matrix have none."""
+    if storage_key(left) != storage_key(right) or left.element_size() != right.element_size():
+        return False
+    starts = [int(x.storage_offset()) for x in (left, right)]
+    stops = [start + _extent(x) for start, x in zip(starts, (left, right), strict=True)]
+    if max(starts) >= min(stops):
+        return False
+    marks = torch.zeros(max(stops) - min(starts), dtype=torch.bool, device="cpu")
+    first, second = (
+        marks.as_strided(x.shape, x.stride(), start - min(starts))
+        for start, x in zip(starts, (left, right), strict=True)
+    )
+    first.fill_(True)
+    return bool(second.any())
+
+
+def _extent(tensor: Tensor) -> int:
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))

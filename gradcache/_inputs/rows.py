@@ -11,8 +11,8 @@ from gradcache import _tree
 from gradcache._errors import UsageError
 from gradcache._inputs import adapters, arrays, lists, uncut
 from gradcache._inputs.adapters import graphs
-from gradcache._inputs.adapters.flat_text import FlatText
-from gradcache._inputs.adapters.reading import COLLATE, Reading
+from gradcache._inputs.adapters.text import FlatText
+from gradcache._inputs.arrays import COLLATE, Reading
 from gradcache._inputs.lists import Samples
 
 _ROOT = "batch"

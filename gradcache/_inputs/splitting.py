@@ -1,20 +1,21 @@
-"""Ways to make micro-batches: cut a large batch, or collect a loader's small ones."""
+"""`split`: cuts one large batch into micro-batches."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from itertools import islice
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from numbers import Integral, Number
 from operator import is_
-from typing import Any, Generic, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 from weakref import WeakValueDictionary
 
 from gradcache import _tree
-from gradcache._errors import GradCacheError, UsageError
-from gradcache._inputs import arrays, budgets, lists, packing, rows
-from gradcache._inputs.collating import Collate, Collation, iterate
-from gradcache._inputs.collecting import Collector
-from gradcache._memory.mapped import Destination
+from gradcache._errors import UsageError
+from gradcache._inputs import arrays, lists, packing, rows
+from gradcache._inputs.adapters import text
+from gradcache._inputs.arrays import is_array
+from gradcache._inputs.collating import Collate, Collation
+from gradcache._memory.files import Files
 
-T = TypeVar("T")
+Shape = tuple[int, ...]
 
 
 @overload
@@ -68,9 +69,9 @@ def split(
     if tokens is None:
         sizes = [min(size, total - start) for start in range(0, total, size)]
     elif collate is not None:
-        sizes = list(budgets.sizes_in_order(budgets.sample_lengths(batch), tokens, size, True))
-    elif not packing.has_padded_text(batch) and (flat := list(budgets.flat_lengths(batch))):
-        sizes = list(budgets.sizes_in_order(_for_each_row(flat, total), tokens, size, False))
+        sizes = list(_sizes_in_order(_sample_lengths(batch), tokens, size, True))
+    elif not packing.has_padded_text(batch) and (flat := list(_flat_lengths(batch))):
+        sizes = list(_sizes_in_order(_for_each_row(flat, total), tokens, size, False))
     else:
         return MicroBatches(packing.pack(batch, packing.Budget(tokens, size)), doubt=doubt)
     if collate is None:
@@ -88,7 +89,7 @@ def _check_sizes(size: Any, tokens: Any) -> None:
     if not isinstance(size, str):
         for name, value in {"size": size, "tokens": tokens}.items():
             if value is not None:
-                _require_positive(name, value)
+                require_positive(name, value)
     elif size != "auto":
         raise UsageError(f'`size` must be a whole number of at least 1 or "auto", but is {size!r}.')
     elif tokens is not None:
@@ -101,7 +102,7 @@ def _check_sizes(size: Any, tokens: Any) -> None:
 def _samples(batch: Any, collate: Any) -> lists.Samples:
     if not callable(collate):
         raise UsageError(f"`collate` must be a function of a list of samples, not {collate!r:.60}.")
-    if isinstance(batch, (Mapping, str)) or hasattr(batch, "collate_fn") or not _can_iterate(batch):
+    if isinstance(batch, (Mapping, str)) or hasattr(batch, "collate_fn") or not can_iterate(batch):
         raise UsageError(
             f"With `collate=`, split() takes a list of samples, but got a {type(batch).__name__}. "
             "Pass the samples as they are before collation, or leave `collate=` out."
@@ -111,13 +112,13 @@ def _samples(batch: Any, collate: Any) -> lists.Samples:
     return lists.Samples(batch)
 
 
-def _can_iterate(value: Any) -> bool:
+def can_iterate(value: Any) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
 def _for_each_row(texts: list[Any], total: int) -> list[list[int]]:
     """A text with a single sequence is a constant, which takes no part of the budget."""
-    return [[text[row] for text in texts if len(text) == total] for row in range(total)]
+    return [[each[row] for each in texts if len(each) == total] for row in range(total)]
 
 
 def _doubt(batch: Any, total: int) -> str | None:
@@ -134,10 +135,10 @@ class MicroBatches(list[Any]):
         collation: The samples that they were collated from, if those are known.
         doubt: A message about a list that was cut as views and could be samples, if there is one.
         is_in_order: Whether the rows are known to be in the batch's own order.
-        destination: Where a step tells `group` its `offload=` directory. None for `split`.
+        files: Those of `group`, which a step moves to its `offload=` directory. None for `split`.
     """
 
-    destination: Destination | None = None
+    files: Files | None = None
 
     def __init__(
         self,
@@ -171,7 +172,7 @@ def with_its_collation(stream: Any) -> Any:
         for key in keys:
             if all(own is batch[key] for own, batch in zip(stream, whole, strict=True)):
                 part = MicroBatches(stream, whole.collation.part(key))
-                part.destination = whole.destination
+                part.files = whole.files
                 return part
     return stream
 
@@ -189,70 +190,68 @@ class AutoSplit:
         )
 
 
-def group(loader: Iterable[T], count: int, *, drop_last: bool = False) -> Iterable[list[T]]:
-    """Collect a loader's small batches into lists of `count`, one list for each step.
-
-    The result can be iterated once for each epoch if the loader can, and has a length if the
-    loader has one. A short last group is kept unless `drop_last` is set.
-
-    Large tensors wait in files and take no memory until they are used: in the first group, and in
-    all that follow a step with `offload=` a directory. They are ordinary tensors all the same.
-
-    >>> list(group(range(5), 2))
-    [[0, 1], [2, 3], [4]]
-    """
-    if loader is not None and not _can_iterate(loader):
-        raise UsageError(
-            f"group() takes a loader of small batches first, but got {loader!r:.60}. Call it as "
-            "`group(loader, count)`."
-        )
-    _require_positive("count", count)
-    if isinstance(loader, Mapping) or hasattr(loader, "shape") or loader is None:
-        raise UsageError(
-            f"group() takes a loader of small batches, but got one {type(loader).__name__}. "
-            "To cut one large batch, use gradcache.split(batch, size)."
-        )
-    return _Groups(loader, count, drop_last)
-
-
-class _Groups(Generic[T]):
-    """What `group` returns."""
-
-    def __init__(self, loader: Iterable[T], count: int, drop_last: bool) -> None:
-        self._loader = loader
-        self._count = count
-        self._shortest = count if drop_last else 1
-        self._collector = Collector()
-
-    def __iter__(self) -> Iterator[list[T]]:
-        batches, collation = iterate(self._loader)
-        # A name for the group would keep it alive while the next one is read.
-        while len((held := [self._read(batches, collation)])[0]) >= self._shortest:
-            yield held.pop()
-
-    def _read(self, batches: Iterator[T], collation: Collation | None) -> list[T]:
-        """All of a group is read at once, so the loader's random draws come before the model's."""
-        members = islice(batches, self._count)
-        if isinstance(self._loader, (list, tuple, range)):  # They are in memory anyway.
-            return MicroBatches(members)
-        read = self._collector.collect(members)
-        collected = MicroBatches(read, collation and collation.split_off(len(read)))
-        collected.destination = self._collector.destination
-        return collected
-
-    def __len__(self) -> int:
-        if not isinstance(self._loader, Sized):
-            raise _NoLengthError(
-                "The loader has no length, so its groups have none. Count the steps as you "
-                "iterate, or give the loader a `__len__`."
-            )
-        return (len(self._loader) + self._count - self._shortest) // self._count
-
-
-class _NoLengthError(GradCacheError, TypeError):
-    """`list` and progress bars take a TypeError from `len` to mean that the length is unknown."""
-
-
-def _require_positive(name: str, value: Number | int | str | None) -> None:
+def require_positive(name: str, value: Number | int | str | None) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise UsageError(f"`{name}` must be a whole number of at least 1, but is {value!r}.")
+
+
+def _flat_lengths(value: Any) -> Iterator[Sequence[int]]:
+    """The length of each sequence, for each text without padding in the batch."""
+    if isinstance(value, Mapping) and (reading := text.read(value, "batch")):
+        yield reading.lengths
+    else:
+        for child in (_tree.contents_of(value) or ((), ()))[1]:
+            yield from _flat_lengths(child)
+
+
+def _sample_lengths(samples: Sequence[Any]) -> list[list[int]]:
+    """For each sample, the length of each of its texts."""
+    found = [list(_encoded(sample)) or list(_bare(sample)) for sample in samples]
+    if not all(found) or len(set(map(len, found))) > 1:
+        raise UsageError(
+            "split(tokens=..., collate=...) needs the length of each sample before it is collated. "
+            "Tokenize first, so that each sample has `input_ids` or is a sequence, or split by "
+            "rows: `split(samples, size, collate=fn)`."
+        )
+    lengths = [_along_the_sequence(shapes) for shapes in zip(*found, strict=True)]
+    return [list(row) for row in zip(*lengths, strict=True)]
+
+
+def _along_the_sequence(shapes: Sequence[Shape]) -> list[int]:
+    """The sizes in the first dimension that varies, as in [1, length] or [channels, frames]."""
+    dims = [list(sizes) for sizes in zip(*shapes, strict=False)]
+    return max(dims, key=lambda sizes: (len(set(sizes)) > 1, sizes[0] > 1))
+
+
+def _encoded(value: Any) -> Iterator[Shape]:
+    if isinstance(value, Mapping) and (keys := [k for k in value if str(k).endswith("input_ids")]):
+        for ids in (value[key] for key in keys):
+            yield (math.prod(ids.shape) if is_array(ids) else len(_tree.flatten(ids).items),)
+    else:
+        for child in (_tree.contents_of(value) or ((), ()))[1]:
+            yield from _encoded(child)
+
+
+def _bare(value: Any) -> Iterator[Shape]:
+    if is_array(value):
+        yield tuple(value.shape)
+    elif isinstance(value, list) and all(isinstance(item, Integral) for item in value):
+        yield (len(value),)
+    elif isinstance(value, (tuple, list)):
+        for child in value:
+            yield from _bare(child)
+
+
+def _sizes_in_order(
+    lengths: Sequence[Sequence[int]], tokens: int, most_rows: int | None, is_padded: bool
+) -> Iterator[int]:
+    """Fill each micro-batch with the next samples. One that is too long gets its own."""
+    size, total, widths = 0, 0, lengths[0]
+    for row in lengths:
+        widths, total = list(map(max, widths, row)), total + sum(row)
+        cost = (size + 1) * sum(widths) if is_padded else total
+        if size and (cost > tokens or size == most_rows):
+            yield size
+            size, total, widths = 0, sum(row), row
+        size += 1
+    yield size

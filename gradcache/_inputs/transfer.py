@@ -9,8 +9,9 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gradcache._compat import is_sole_owner
 from gradcache._memory.bus import Uploads, can_upload, has_pinned_copies
-from gradcache._torch.tensors import is_plain, is_sole_owner
+from gradcache._tensors import is_plain
 
 _MOST_AHEAD = 2**22  # Bytes. After a larger micro-batch, the next is not loaded ahead.
 

@@ -15,8 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset
 
 from gradcache._errors import UsageError
-from gradcache._inputs.adapters.reading import COLLATE
-from gradcache._inputs.arrays import integers, is_array
+from gradcache._inputs.arrays import COLLATE, integers, is_array
 
 # A data set beside indices is looked up, and is meant to be whole.
 _CONSTANTS = (str, bytes, Number, Enum, type, ModuleType, set, frozenset, nn.Module, Dataset)

@@ -1,4 +1,4 @@
-"""Tensors of one shape that wait in the stash side by side, so that any run of them is a slice."""
+"""Tensors of one shape that wait in the store side by side, so that any run of them is a slice."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,10 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gradcache._compat import is_sole_owner
 from gradcache._memory import bus
-from gradcache._memory.file import Piece, Record
-from gradcache._memory.stash import Stash, Stored
-from gradcache._torch.tensors import is_sole_owner
+from gradcache._memory.files import about_to_use
+from gradcache._memory.store import Stash, Stored
+
+Chunk = int | slice  # One of a block's tensors by its number, or several.
 
 
 class Block:
@@ -17,15 +19,16 @@ class Block:
 
     It is indexed like a tensor: a number stands for one of them, and a slice for a stack of them.
     `order` lists their dimensions from the outermost in memory to the innermost. The block begins
-    with one `piece`, whose values are `first`.
+    with one `chunk`, whose values are `first`.
     """
 
     def __init__(
-        self, stash: Stash, count: int, order: Sequence[int], piece: Piece, first: Tensor
+        self, stash: Stash, count: int, order: Sequence[int], chunk: Chunk, first: Tensor
     ) -> None:
         self._stash, self._device = stash, first.device
         self._arriving: dict[int, Stored] = {}  # The download that will fill each tensor.
-        like = first[0] if isinstance(piece, slice) else first
+        self._is_borrowed = False  # Whether its memory is `first`, which may have another use.
+        like = first[0] if isinstance(chunk, slice) else first
         strides, size = [0] * like.dim(), 1
         for dim in reversed(order):
             strides[dim], size = size, size * max(like.shape[dim], 1)
@@ -34,49 +37,43 @@ class Block:
         is_whole = first.shape == shape and first.stride() == form.stride()
         if is_whole and first.untyped_storage().nbytes() == form.nbytes:  # It needs no copy.
             self._home = stash.put(first, may_stay=True)
+            self._is_borrowed = self._home._content is first
         else:
             self._home = stash.reserve(form, first.device)
-            self.write(piece, first)
+            self.write(chunk, first)
 
-    def write(self, piece: Piece, tensor: Tensor) -> None:
+    def write(self, chunk: Chunk, tensor: Tensor) -> None:
         place = self._home.place
-        is_there = isinstance(place, Tensor) and place.device == tensor.device
-        if is_there or not bus.has_pinned_copies(tensor.device):
-            _write(self._stash, place, piece, tensor)
+        if place.device == tensor.device or not bus.has_pinned_copies(tensor.device):
+            _write(place, chunk, tensor)
         else:
-            landing = partial(_write, self._stash, place, piece)
-            self._arriving |= dict.fromkeys(numbers(piece), self._stash.download(tensor, landing))
+            landing = partial(_write, place, chunk)
+            self._arriving |= dict.fromkeys(numbers(chunk), self._stash.download(tensor, landing))
 
-    def add(self, piece: Piece, tensor: Tensor) -> None:
+    def add(self, chunk: Chunk, tensor: Tensor) -> None:
         place = self._home.place
-        if isinstance(place, Tensor) and place.device == self._device:
-            if not is_sole_owner(place):  # It was taken without a copy, and has another use.
+        if place.device == self._device:
+            if self._is_borrowed and not is_sole_owner(place):
                 place.data = place.clone()
-            place[piece].add_(tensor)
+            about_to_use(tensor.nbytes)
+            place[chunk].add_(tensor)
         else:
-            self.write(piece, self.read(piece).add_(tensor))
+            self.write(chunk, self.read(chunk).add_(tensor))
 
-    def read(self, piece: Piece) -> Tensor:
+    def read(self, chunk: Chunk) -> Tensor:
         """On the device that it came from. It may be the block's own memory."""
-        for number in self._arriving.keys() & numbers(piece):  # Waiting for all would stall.
+        for number in self._arriving.keys() & numbers(chunk):  # Waiting for all would stall.
             self._arriving.pop(number).land()
-        place = self._home.place
-        if isinstance(place, Tensor):
-            # With a version counter of its own, so that a write to another piece spoils no graph.
-            tensor = place[piece].data
-        else:
-            with self._stash.reporting_failures():
-                tensor = place.read(piece)
+        # With a version counter of its own, so that a write to another chunk spoils no graph.
+        tensor = self._home.place[chunk].data
+        about_to_use(tensor.nbytes)
         return self._stash.uploads.to(self._device, tensor)
 
 
-def numbers(piece: Piece) -> range:
-    return range(piece.start, piece.stop) if isinstance(piece, slice) else range(piece, piece + 1)
+def numbers(chunk: Chunk) -> range:
+    return range(chunk.start, chunk.stop) if isinstance(chunk, slice) else range(chunk, chunk + 1)
 
 
-def _write(stash: Stash, place: Tensor | Record, piece: Piece, tensor: Tensor) -> None:
-    if isinstance(place, Tensor):
-        place[piece].copy_(tensor)
-    else:
-        with stash.reporting_failures():
-            place.write(piece, tensor)
+def _write(place: Tensor, chunk: Chunk, tensor: Tensor) -> None:
+    about_to_use(tensor.nbytes)
+    place[chunk].copy_(tensor)

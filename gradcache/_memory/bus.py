@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache._torch.tensors import is_plain, packed
+from gradcache._tensors import is_plain
 
 PINNED_BYTES = 2**26  # With more under way in one direction, the host waits for the oldest copies.
 PINNED_COUNT = 2  # This many of the newest copies may be under way, whatever their size.
@@ -28,8 +28,10 @@ class Download:
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        source = packed(tensor)  # With equal strides on both sides, it is one plain transfer.
-        self._pinned = torch.empty_like(source, device="cpu", pin_memory=True)
+        self._pinned = torch.empty_like(tensor, device="cpu", pin_memory=True)
+        # With equal strides on both sides, it is one plain transfer.
+        is_alike = self._pinned.stride() == tensor.stride()
+        source = tensor.resolve_conj().resolve_neg() if is_alike else tensor.clone()
         self._pinned.copy_(source, non_blocking=True)
         self._event = torch.accelerator.current_stream(tensor.device).record_event()
         self.nbytes = source.nbytes

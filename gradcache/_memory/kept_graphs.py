@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from gradcache import _cudagraphs
+from gradcache._compat import base, clock, saved_tensors, storage_key
 from gradcache._errors import UsageError
-from gradcache._memory.room import spare_bytes
-from gradcache._model.graphs import Graph
-from gradcache._torch import cudagraphs
-from gradcache._torch.autograd import clock, saved_tensors
-from gradcache._torch.tensors import base, is_plain, storage_key
+from gradcache._graphs import Graph
+from gradcache._memory.limits import spare_bytes
+from gradcache._tensors import is_plain
 
 _UNITS = {"b": 1, **{f"{p}b": 1000**n for n, p in enumerate("kmgt", 1)}}
 _UNITS |= {f"{p}ib": 1024**n for n, p in enumerate("kmgt", 1)}
@@ -64,7 +64,7 @@ class KeptGraphs:
         if self._limit is None:
             self._kept.clear()
             return
-        if cudagraphs.in_use():  # torch would record a CUDA graph for each graph that is kept.
+        if _cudagraphs.in_use():  # torch would record a CUDA graph for each graph that is kept.
             self.clear()
         guess = int(self._density * elements) or self.largest
         self._drop(self._limit - self._sizes.get(kind, guess), spare=0)

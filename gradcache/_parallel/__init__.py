@@ -6,8 +6,7 @@ from torch import distributed as dist
 from torch import nn
 
 from gradcache._errors import InexactError
-from gradcache._model.batch_statistics import may_use_batch_statistics
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory, may_use_batch_statistics
 from gradcache._parallel import deepspeed
 from gradcache._parallel.ddp import DDP
 from gradcache._parallel.deepspeed import DeepSpeed

@@ -17,8 +17,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
+from gradcache._compat import after_backward
 from gradcache._errors import InexactError
-from gradcache._model.graphs import Survey
+from gradcache._graphs import Survey
 from gradcache._parallel import static_graph
 from gradcache._parallel.buckets import bucketed_parameters, sparse_parameters
 from gradcache._parallel.handover import loss_with_gradients
@@ -26,7 +27,6 @@ from gradcache._ranks.communicator import Communicator, is_alone
 from gradcache._ranks.span import members
 from gradcache._ranks.wrapper import Wrapper
 from gradcache._state.gradients import Gradients
-from gradcache._torch.autograd import after_backward
 
 _suspended: list[DistributedDataParallel] = []
 _registered: weakref.WeakKeyDictionary[nn.Module, list[Tensor]] = weakref.WeakKeyDictionary()

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradcache._cleanup import shadowed
+from gradcache._compat import hooks_removed
 from gradcache._errors import InexactError, UsageError
 from gradcache._parallel.handover import loss_with_gradients
+from gradcache._process import shadowed
 from gradcache._ranks.wrapper import Wrapper
 from gradcache._state.gradients import Gradients
-from gradcache._torch.modules import hooks_removed
 
 
 class DeepSpeed(Wrapper):

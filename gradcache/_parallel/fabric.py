@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradcache._cleanup import SharedSetting
 from gradcache._errors import InexactError
+from gradcache._process import SharedSetting
 from gradcache._ranks.wrapper import Wrapper
 
 _PACKAGES = "lightning.fabric", "lightning_fabric"

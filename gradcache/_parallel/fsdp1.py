@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from gradcache._errors import InexactError
-from gradcache._model.graphs import Graph, Survey
+from gradcache._graphs import Graph, Survey
 from gradcache._parallel.groups import common_group
 from gradcache._parallel.shard_reads import RefusingShards
 from gradcache._ranks.wrapper import Wrapper

@@ -14,12 +14,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from gradcache._cleanup import shadowed
+from gradcache._compat import hooks_removed
 from gradcache._errors import InexactError
-from gradcache._model.graphs import Graph, Survey
+from gradcache._graphs import Graph, Survey
 from gradcache._parallel.groups import common_group
+from gradcache._process import shadowed
 from gradcache._ranks.wrapper import Wrapper
-from gradcache._torch.modules import hooks_removed
 
 
 class FSDP2(Wrapper):

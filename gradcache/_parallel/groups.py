@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from gradcache._errors import InexactError
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory
 from gradcache._ranks.communicator import Communicator, SpansRanks, is_alone
 from gradcache._ranks.span import Span, members
 from gradcache._ranks.wrapper import Wrapper
-from gradcache._torch.tensors import is_distributed
+from gradcache._tensors import is_distributed
 
 
 def find_span(wrappers: list[Wrapper], inventory: Inventory, pools_statistics: bool) -> Span:

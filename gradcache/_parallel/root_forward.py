@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradcache import _tree
+from gradcache._compat import hooks_removed
 from gradcache._parallel.deepspeed import wrapped_module
-from gradcache._torch.modules import hooks_removed
 
 Tensors = tuple[Tensor, ...]
 

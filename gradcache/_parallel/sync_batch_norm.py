@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from gradcache._compat import BatchNorm
 from gradcache._ranks.wrapper import Wrapper
-from gradcache._torch.modules import BatchNorm
 
 
 class SyncBatchNorms(Wrapper):

@@ -7,18 +7,17 @@ optimizer gets their sum once all ranks have succeeded, so an error leaves it no
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradcache._cleanup import finally_do, shadowed
 from gradcache._errors import InexactError
 from gradcache._parallel.deepspeed import DeepSpeed, refuse_step_under_accelerate
 from gradcache._parallel.shard_reads import RefusingShards
+from gradcache._process import shadowed
 from gradcache._state.gradients import Gradients
-from gradcache._torch.autograd import hook_tables
 
 
 class Zero3(DeepSpeed):
@@ -47,7 +46,7 @@ class Zero3(DeepSpeed):
                 "ZeRO-3 has not been shown exact with this version of DeepSpeed. Install DeepSpeed "
                 "0.20 or later, or use ZeRO stage 2."
             )
-        tables = (table for x in self._parameters for table in hook_tables(x))
+        tables = (table for x in self._parameters for table in leaf_hook_tables(x))
         packages = {getattr(hook, "__module__", "") for each in tables for hook in each.values()}
         offloads = filter(None, (config.offload_param, config.offload_optimizer))
         for case, applies in {
@@ -83,14 +82,14 @@ class Zero3(DeepSpeed):
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """In here, calling the engine is calling its module, and gradients go to the totals."""
-        is_done = False
         with (
-            finally_do(lambda: None if is_done else self._abandon()),
+            ExitStack() as failure,
             shadowed(self._engine, forward=self._engine.module),
             self._diverting_gradients() if self._is_trained else nullcontext(),
         ):
+            failure.callback(self._abandon)
             yield
-            is_done = True
+            failure.pop_all()
 
     @contextmanager
     def _diverting_gradients(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from gradcache._ranks.communicator import Communicator, is_alone
 from gradcache._ranks.span import Span
 from gradcache._ranks.wrapper import Wrapper
 from gradcache._state.gradients import Gradients
-from gradcache._torch.tensors import is_distributed, is_freed
+from gradcache._tensors import is_distributed, is_freed
 
 
 class Ranks:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradcache._model.graphs import Graph, Survey
+from gradcache._graphs import Graph, Survey
 from gradcache._ranks.communicator import Communicator
 from gradcache._state.gradients import Gradients
 

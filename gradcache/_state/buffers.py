@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from gradcache._torch.modules import buffer_table, buffers_of, is_persistent, parameter_table
-from gradcache._torch.tensors import is_plain, version
+from gradcache._compat import buffer_table, buffers_of, is_persistent, parameter_table, version
+from gradcache._tensors import is_plain
 
 _LARGE = 2**16  # Bytes. A smaller tensor is copied again, which does not wait for its device.
 _shared: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # Copies in use, by tensor.

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcache._compat import leaf_hook_tables, version
 from gradcache._errors import InexactError
-from gradcache._torch.autograd import hook_tables
-from gradcache._torch.tensors import version
 
 
 class Gradients:
@@ -32,7 +31,7 @@ class Gradients:
                 continue
             grad = leaf.grad
             self._before[leaf] = None if grad is None else (grad, grad.detach().clone())
-            if hook_tables(leaf):
+            if leaf_hook_tables(leaf):
                 self._hold_back(leaf)
 
     def divert(self, leaves: Iterable[Tensor]) -> None:
@@ -51,7 +50,7 @@ class Gradients:
         return totals
 
     def _hold_back(self, leaf: Tensor) -> None:
-        for hooks in hook_tables(leaf):
+        for hooks in leaf_hook_tables(leaf):
             self._hooks.append((hooks, dict(hooks)))
             hooks.clear()  # In place: autograd holds this very dictionary.
         self._held_back.append(leaf)

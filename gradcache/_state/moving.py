@@ -11,10 +11,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from gradcache._compat import BatchNorm, batch_counters, is_persistent
 from gradcache._state.buffers import Buffers, Slot
 from gradcache._state.weights import checksums
-from gradcache._torch.modules import BatchNorm, batch_counters, is_persistent
-from gradcache._torch.tensors import fetch
+from gradcache._tensors import fetch
 
 Rule = Literal["equal", "mean", "order"]
 

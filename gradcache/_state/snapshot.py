@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gradcache import _tree
-from gradcache._model.inventory import Inventory
+from gradcache._compat import hook_tables
+from gradcache._inventory import Inventory
 from gradcache._random import Randomness
 from gradcache._state.buffers import Buffers
-from gradcache._torch.modules import hook_tables
 
 _MOST_COPIED = 64  # Entries of a list or a dictionary. A longer one is data.
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gradcache._torch.tensors import fetch, is_freed, is_plain, local_part, norms, version
+from gradcache._compat import local_part, norms, version
+from gradcache._tensors import fetch, is_freed, is_plain
 
 _SAMPLE = 1024  # The elements that stand for a weight which is not read in full.
 

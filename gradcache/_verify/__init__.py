@@ -11,10 +11,10 @@ import torch
 from gradcache._arguments import Arguments
 from gradcache._audit.messages import RefusedByAudit
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
-from gradcache._guard import guarded
-from gradcache._model.batch_statistics import uses_batch_statistics
+from gradcache._inventory import uses_batch_statistics
 from gradcache._options import Models, Options
 from gradcache._precision import LIMITS, distance, tolerance
+from gradcache._process import deferring_interrupts
 from gradcache._ranks.communicator import alone
 from gradcache._verify.runs import Outcome, Runs, double
 
@@ -122,11 +122,8 @@ def verify(
     >>> verify(torch.nn.Linear(4, 3), batches, lambda z: (z @ z.T).logsumexp(1).mean()).ok
     True
     """
-    return guarded(_verify, Arguments(model, batches, loss_fn, Options.of(options)), whole)
-
-
-def _verify(arguments: Arguments, whole: Any) -> Report:
-    with alone(), torch.enable_grad():
+    arguments = Arguments(model, batches, loss_fn, Options.of(options))
+    with deferring_interrupts(), alone(), torch.enable_grad():
         with arguments.explaining_slips():
             runs, refusal = Runs(arguments, whole), None
         try:

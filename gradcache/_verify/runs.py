@@ -17,23 +17,20 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradcache import _tree
 from gradcache._arguments import Arguments
-from gradcache._assembly import Assembly
+from gradcache._assembly import Assembly, take_step
 from gradcache._audit.draws import FixedDraws
 from gradcache._calling import call_loss_with_aux, call_model
+from gradcache._compat import BatchNorm, buffers_of, clock, parameter_table, run_backward
 from gradcache._errors import UsageError
+from gradcache._graphs import Graph
 from gradcache._inputs import packing, rows
 from gradcache._inputs.collating import iterate
-from gradcache._inputs.refills import without_refills
+from gradcache._inputs.loaders import unshared, without_refills
 from gradcache._inputs.splitting import AutoSplit, MicroBatches, split
-from gradcache._inputs.storages import unshared
-from gradcache._model.graphs import Graph
 from gradcache._options import Forward
 from gradcache._precision import autocast_dtype, without_autocast
 from gradcache._state.buffers import TensorCopies
 from gradcache._state.snapshot import in_modes
-from gradcache._stepping import take_step
-from gradcache._torch.autograd import clock, run_backward
-from gradcache._torch.modules import BatchNorm, buffers_of, parameter_table
 from gradcache._transaction import open_transaction
 
 Outcome = dict[str, Tensor | None]  # The loss, the gradients and the state, by name.

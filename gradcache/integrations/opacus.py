@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 from gradcache._arguments import Arguments
 from gradcache._checks import allowing_opacus, refuse_unsupported
-from gradcache._cleanup import shadowed
 from gradcache._encoder import Encoder
 from gradcache._errors import UsageError
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory
 from gradcache._options import Forward, Options
+from gradcache._process import shadowed
 from gradcache._state.snapshot import State
 from gradcache.integrations._extras import needs_extra
 from gradcache.integrations._privacy import requirements

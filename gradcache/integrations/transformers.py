@@ -11,7 +11,7 @@ from gradcache import _tree, cached_loss, split
 from gradcache._arguments import for_each
 from gradcache._calling import call_model
 from gradcache._errors import UsageError
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory
 from gradcache._options import Forwards, Options
 from gradcache._parallel import ddp
 from gradcache._parallel.root_forward import as_root_forward

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import UsageError
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory
 from gradcache._precision import without_autocast
 from gradcache._random import Randomness
 from gradcache._ranks.gather import last_meeting

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcache import split, step
-from gradcache._memory.stash import Stash, Stored
+from gradcache._memory.store import Stash
+from gradcache._memory.store import Stored
 from tests.benchmarks import rivals
 from tests.support.auditing import unaudited
 from tests.support.models import LAYERS, block, bottlenecks, norm

@@ -8,9 +8,9 @@ import torch
 
 from gradcache import GradCacheWarning, split, step
 from gradcache._batchnorm import budget
-from gradcache._memory import room
+from gradcache._memory import limits
 from gradcache._memory.file import File
-from gradcache._memory.stash import Stash
+from gradcache._memory.store import Stash
 from tests.support.models import block, norm
 from tests.support.reference import Apply, assert_full_batch, coupled, data, mlp
 
@@ -48,8 +48,8 @@ def test_a_file_is_announced_before_it_is_written_unless_it_was_asked_for(
     is_hooked, monkeypatch, tmp_path
 ):
     assert warnings_of_two_steps(network(is_hooked), offload=tmp_path) == []
-    monkeypatch.setattr(room, "memory_room", lambda: 100)
-    monkeypatch.setattr(room, "is_in_memory", lambda directory: False)
+    monkeypatch.setattr(limits, "memory_room", lambda: 100)
+    monkeypatch.setattr(limits, "is_in_memory", lambda directory: False)
     (message,) = warnings_of_two_steps(network(is_hooked))
     assert "a file in" in message
     monkeypatch.setattr(File, "write_from", None)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradcache
-from gradcache._memory.stash import Stash
+from gradcache._memory.store import Stash
 from tests.benchmarks import rivals
 from tests.benchmarks.engine import LATENT, SAMPLE
 from tests.benchmarks.harness import DEVICE, markdown

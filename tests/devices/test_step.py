@@ -9,7 +9,7 @@ from torch import nn
 
 import gradcache
 from gradcache._errors import InexactError, NonFiniteError
-from gradcache._torch import cudagraphs
+from gradcache import _cudagraphs
 from tests.support import routes
 from tests.support.card import DEVICE, assert_in_order, assert_step, copy_to_host, unchanged
 from tests.support.reference import Apply, assert_close, assert_same, coupled, data, mlp
@@ -219,7 +219,7 @@ def test_inputs_that_a_cuda_graph_made_are_copied():
     twin, x = mlp(), data(8, 4)
     model, made = copy.deepcopy(twin).to(DEVICE), x.to(DEVICE)
     with (
-        mock.patch.object(cudagraphs, "in_use", lambda: True),
+        mock.patch.object(_cudagraphs, "in_use", lambda: True),
         mock.patch.object(torch.compiler, "cudagraph_mark_step_begin", made.zero_),
     ):
         gradcache.step(model, gradcache.split(made, 2), coupled)

@@ -11,7 +11,7 @@ from torch import nn
 
 import gradcache
 from gradcache._memory import bus
-from gradcache._memory.stash import Stash
+from gradcache._memory.store import Stash
 from gradcache._state import sums
 from tests.support.card import DEVICE, assert_in_order, copy_to_host, peak, traffic, waits
 from tests.support.measure import MIB

@@ -8,7 +8,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from gradcache import split, step
-from gradcache._torch import cudagraphs
+from gradcache import _cudagraphs
 from tests.support.auditing import unaudited
 from tests.support.reference import (
     Apply,
@@ -59,7 +59,7 @@ class Overwriting(torch.autograd.Function):
 @pytest.mark.parametrize("memory", [None, 400])
 @unaudited()
 def test_results_that_cuda_graphs_would_overwrite(memory, monkeypatch):
-    monkeypatch.setattr(cudagraphs, "in_use", lambda: True)
+    monkeypatch.setattr(_cudagraphs, "in_use", lambda: True)
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", Overwriting.begin_step)
     model = Apply(lambda m, x: Overwriting.apply(x, m.weight), weight=nn.Parameter(data(4, 3)))
     twin, x, mixer = copy.deepcopy(model), data(8, 4).requires_grad_(), data(3, 3)

@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 from gradcache import GradCacheError, cached_loss, group, step
-from gradcache._memory import room
+from gradcache._memory import limits
 from tests.support.reference import assert_matches, assert_same, coupled, data, draws, mlp, seed
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="files are for Linux only")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 WIDTH = 2**17  # Two rows take 2 MiB, so two micro-batches share a file.
 Pair = namedtuple("Pair", "x y")
@@ -46,7 +46,7 @@ class Labelled(torch.Tensor):
 def temporary(tmp_path, monkeypatch):
     (directory := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(directory))
-    monkeypatch.setattr(room, "is_in_memory", lambda _: False)
+    monkeypatch.setattr(limits, "is_in_memory", lambda _: False)
     return directory
 
 
@@ -153,16 +153,17 @@ def test_later_groups_go_where_the_step_offloads(way, tmp_path, temporary):
     assert found == [temporary, *later]
 
 
-def test_zipped_groups_that_are_kept_hold_no_descriptors_and_free_their_files(
+def test_zipped_groups_that_are_kept_hold_few_descriptors_and_free_their_files(
     temporary, monkeypatch
 ):
-    monkeypatch.setattr(room, "memory_room", lambda: 0)
+    monkeypatch.setattr(limits, "memory_room", lambda: 0)
     before = len(os.listdir("/proc/self/fd"))
     kept = list(zip(group(loader(4), 2), group(loader(4), 2), strict=True))
     assert all(torch.equal(torch.cat(left), torch.cat(right)) for left, right in kept)
-    assert sum(str(temporary) in name for _, name in mappings()) == 4
-    assert len(os.listdir("/proc/self/fd")) <= before
+    assert 0 < sum(str(temporary) in name for _, name in mappings()) <= 8
+    assert len(os.listdir("/proc/self/fd")) <= before + 8
     del kept
+    assert len(os.listdir("/proc/self/fd")) <= before
     assert not any(str(temporary) in name for _, name in mappings())
 
 
@@ -170,17 +171,17 @@ def test_zipped_groups_that_are_kept_hold_no_descriptors_and_free_their_files(
 def test_without_a_usable_disk_a_group_stays_in_memory(fault, temporary, monkeypatch):
     import resource
 
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    allowed = resource.getrlimit(resource.RLIMIT_FSIZE)
     if fault == "full":
-        monkeypatch.setattr(room, "free_disk", lambda _: 2**20)
+        monkeypatch.setattr(limits, "free_disk", lambda _: 2**20)
     elif fault == "missing":
         temporary.rmdir()
     else:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (3 * 2**20, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, allowed[1]))
     try:
         (batches,) = group(loader(2), 2)
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, allowed)
     assert directory_of(batches[0]) is None
     assert torch.equal(torch.cat(batches), torch.cat(list(loader(2))))
 

@@ -1,12 +1,14 @@
 """Whatever is done to packed micro-batches, their rows never reach the loss in another order."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from gradcache import GradCacheError, split, step, verify
-from gradcache._inputs import order
+from gradcache._inputs import packing
 from tests.support.reference import assert_matches, coupled, data, mlp
 
 LENGTHS = [3, 12, 2, 8, 8, 5, 4, 9]
@@ -14,7 +16,7 @@ LENGTHS = [3, 12, 2, 8, 8, 5, 4, 9]
 
 @pytest.fixture(autouse=True)
 def no_notes(monkeypatch):
-    monkeypatch.setattr(order, "_notes", {})
+    monkeypatch.setattr(packing, "_unmarked", {})
 
 
 def text():
@@ -108,8 +110,12 @@ def test_looking_at_packed_tensors_harms_neither_them_nor_streams_with_the_same_
     step(table(), list(split(batch, 2)), coupled, forward=pooled)
 
 
-def test_the_notes_are_bounded(monkeypatch):
-    monkeypatch.setattr(order, "_MOST_NOTES", 2)
-    for _ in range(4):
-        split(text(), tokens=24)
-    assert len(order._notes) == 2
+def test_a_model_outside_a_step_gives_plain_tensors():
+    for piece in split(text(), tokens=24):
+        assert type(pooled(table(), piece)) is torch.Tensor
+
+
+def test_the_loss_of_order_is_noticed_after_a_trip_through_another_process():
+    pieces = pickle.loads(pickle.dumps(each(CHANGES["padded"], split(text(), tokens=24))))
+    with pytest.raises(GradCacheError, match="order is lost"):
+        step(table(), pieces, coupled, forward=pooled)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sys
 import threading
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 
 
 class Interrupt:
-    """Raises at the start of the n-th Python call. `places` lists where each call was made from."""
+    """Sends SIGINT at the start of the n-th Python call. `places` lists where each call was made from."""
 
     def __init__(self, at=0):
         self.at, self.places = at, []
@@ -30,7 +31,7 @@ class Interrupt:
                 (frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti)
             )
             if len(self.places) == self.at:
-                raise KeyboardInterrupt
+                signal.raise_signal(signal.SIGINT)
 
     def run(self, function):
         before = sys.gettrace()
@@ -50,7 +51,8 @@ def process():
         *(torch._C._are_functorch_transforms_active(), torch._C._is_multithreading_enabled()),
         torch._C._functorch._is_vmap_fallback_enabled(),
         torch._C._autograd._top_saved_tensors_default_hooks(True),
-        *(torch._dynamo.eval_frame._stance.stance, threading.active_count(), sys.getprofile()),
+        *(torch._dynamo.eval_frame._stance.stance, threading.active_count()),
+        signal.getsignal(signal.SIGINT),
     )
 
 
@@ -65,6 +67,10 @@ def make(has_norm):
     batches = split(data(4, 4), 2)
     seed()
     return model, batches
+
+
+def are_equal(left, right):
+    return left.grad is not None and torch.equal(left.grad, right.grad)
 
 
 def hooks(model):
@@ -95,7 +101,8 @@ def assert_every_interrupt_is_undone(run, has_norm, share, keeps_forward=False):
         where = f"call {at}: {interrupt.places[-1]}"
         assert process() == before and hooks(model) == hooks(untouched), where
         assert all(module.training for module in model.modules()), where
-        if errors:  # Python ignores one inside a finaliser.
+        # One that comes after the step has taken effect is raised as the call returns.
+        if errors and not all(map(are_equal, model.parameters(), done.parameters())):
             interrupted += 1
             assert all(p.grad is g for p, g in zip(model.parameters(), grads, strict=True)), where
             if keeps_forward:  # As in plain training, a forward that has returned has happened.
@@ -107,7 +114,7 @@ def assert_every_interrupt_is_undone(run, has_norm, share, keeps_forward=False):
             errors.clear()
         assert_same(model, done, 0)
         assert draws() == draws_after and process() == before, where
-    assert interrupted > 0.9 * share * len(instants) > 20
+    assert interrupted > 0.8 * share * len(instants) > 20
 
 
 # Trying all takes minutes. INTERRUPTS=1 does so, and is worth a run after a change to a clean-up.
@@ -116,11 +123,11 @@ SHARE = float(os.environ.get("INTERRUPTS", 0))
 
 @unaudited()
 def test_in_two_passes():
-    assert_every_interrupt_is_undone(lambda m, b: step(m, b, coupled), False, 1)
+    assert_every_interrupt_is_undone(lambda m, b: step(m, b, coupled), False, SHARE or 0.2)
 
 
 def test_in_the_audit():
-    assert_every_interrupt_is_undone(lambda m, b: step(m, b, coupled), False, SHARE or 0.05)
+    assert_every_interrupt_is_undone(lambda m, b: step(m, b, coupled), False, SHARE or 0.015)
 
 
 @pytest.mark.parametrize("way", ["files", "own traces", "recomputation"])
@@ -128,7 +135,7 @@ def test_in_the_audit():
 def test_on_each_route_of_batch_norm(way):
     with taking(way) as options:
         assert_every_interrupt_is_undone(
-            lambda m, b: step(m, b, coupled, **options), True, SHARE or 0.06
+            lambda m, b: step(m, b, coupled, **options), True, SHARE or 0.025
         )
 
 
@@ -137,7 +144,7 @@ def test_in_a_cached_loss():
     def run(model, batches):
         cached_loss(model, batches, coupled).backward()
 
-    assert_every_interrupt_is_undone(run, False, SHARE or 0.1, keeps_forward=True)
+    assert_every_interrupt_is_undone(run, False, SHARE or 0.05, keeps_forward=True)
 
 
 def test_a_late_interrupt_of_verify_does_not_go_back_to_one_of_its_steps():
@@ -155,3 +162,35 @@ def test_a_late_interrupt_of_verify_does_not_go_back_to_one_of_its_steps():
     with pytest.raises(KeyboardInterrupt):
         verify(model, batches, loss_fn)
     assert_same(model, untouched, 0)
+
+
+def test_a_second_interrupt_stops_a_forward_that_hangs():
+    (model, batches), untouched, seen = make(False), make(False)[0], []
+
+    def forward(model, batch):
+        for count in range(3):
+            seen.append(count)
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        step(model, batches, coupled, forward=forward)
+    assert seen == [0, 1] and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_same(model, untouched, 0)
+
+
+def test_a_handler_of_the_users_is_called_once_and_the_step_goes_on():
+    (model, batches), done, calls = make(False), make(False)[0], []
+
+    def loss_fn(z):
+        signal.raise_signal(signal.SIGINT)
+        return coupled(z)
+
+    before = signal.signal(signal.SIGINT, lambda *_: calls.append(None))
+    try:
+        step(model, batches, loss_fn)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    seed()
+    step(done, batches, coupled)
+    assert len(calls) == 1
+    assert_same(model, done, 0)

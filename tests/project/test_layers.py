@@ -12,11 +12,11 @@ PACKAGE = Path(gradcache.__file__).parent
 FILES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 # From the bottom up. A part may import only those that come before it.
-FOUNDATIONS = "_errors _tree _cleanup _torch _guard _precision _random _options _calling"
-FOUNDATIONS += " _model _memory _state"
+FOUNDATIONS = "_errors _tree _compat _tensors _process _cudagraphs _precision _random _options"
+FOUNDATIONS += " _calling _graphs _inventory _memory _state"
 ENGINE = "_ranks _inputs _cache _encoder _tower _transaction _backward _engine"
 FEATURES = "_batchnorm _parallel _audit _checks _objective"
-ENTRY_POINTS = "_arguments _assembly _stepping _autosize _step _deferred _verify"
+ENTRY_POINTS = "_arguments _assembly _autosize _step _deferred _verify"
 LAYERS = f"{FOUNDATIONS} {ENGINE} {FEATURES} {ENTRY_POINTS} losses __init__ integrations".split()
 
 
@@ -66,7 +66,7 @@ def test_few_files_reach_for_private_members():
     own |= {n.id for _, n in nodes(ast.Name) if isinstance(n.ctx, ast.Store)}
     own |= {n.attr for _, n in nodes(ast.Attribute) if ast.unparse(n.value) == "self"}
     own |= {"_replace"}  # A named tuple's, which is public.
-    allowed = "_torch", "_parallel", "integrations", "_random.py", "losses/_fused/products.py"
+    allowed = "_compat", "_parallel", "integrations", "losses/_fused/products.py"
     names = [(path, node.attr) for path, node in nodes(ast.Attribute, allowed)]
     for path, node in nodes(ast.ImportFrom, allowed):
         if not node.module.startswith("gradcache"):

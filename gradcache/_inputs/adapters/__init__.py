@@ -7,18 +7,18 @@ None imports the library whose layout it knows.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradcache._inputs.adapters import flat_text, graphs, images, positions
-from gradcache._inputs.adapters.reading import Reading
+from gradcache._inputs.adapters import graphs, images, text
+from gradcache._inputs.arrays import Reading
 
 
 def read(value: Any, path: str) -> list[Reading]:
     if not isinstance(value, Mapping):
         return [graphs.read(value, path)] if graphs.is_batch(value) else []
-    text = flat_text.read(value, path) or positions.read(value)
-    found = (text, *(images.read(value, path, kind, text) for kind in images.KINDS))
+    tokens = text.read(value, path) or text.read_positions(value)
+    found = (tokens, *(images.read(value, path, kind, tokens) for kind in images.KINDS))
     return [reading for reading in found if reading is not None]
 
 
 def join(pieces: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
     """The joined entries that the adapters take care of."""
-    return {**(flat_text.join(pieces) or positions.join(pieces)), **images.join(pieces)}
+    return {**(text.join(pieces) or text.join_positions(pieces)), **images.join(pieces)}

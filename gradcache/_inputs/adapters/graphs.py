@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcache._errors import UsageError
-from gradcache._inputs.adapters.reading import COLLATE, Reading
+from gradcache._inputs.arrays import COLLATE, Reading
 
 _LIBRARY = "torch_geometric.data"
 

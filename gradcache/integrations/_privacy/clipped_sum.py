@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache._cleanup import shadowed
 from gradcache._precision import without_autocast
+from gradcache._process import shadowed
 
 
 class ClippedSum:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradcache._cleanup import shadowed
 from gradcache._encoder import Encoder
-from gradcache._model.graphs import Graph
+from gradcache._graphs import Graph
 from gradcache._precision import without_autocast
+from gradcache._process import shadowed
 from gradcache.integrations._privacy.clipped_sum import ClippedSum
 from gradcache.integrations._privacy.leaves import Outsiders
 from gradcache.integrations._privacy.losses import NotSeparable, RecordLosses, trainable

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from gradcache._arguments import Arguments
-from gradcache._assembly import Assembly
+from gradcache._assembly import Assembly, take_step
 from gradcache._backward import Backward
 from gradcache._errors import UsageError
-from gradcache._guard import guarded
 from gradcache._inputs.splitting import MicroBatches
 from gradcache._options import Options
 from gradcache._random import RandomState
-from gradcache._stepping import take_step
 from gradcache.integrations._privacy.clipped_sum import ClippedSum
 from gradcache.integrations._privacy.leaves import Outsiders
 from gradcache.integrations._privacy.records import Records
@@ -93,7 +91,7 @@ class Groups:
         arguments = self._arguments.with_streams([MicroBatches(pieces, is_in_order=True)])
         parts = _GroupAssembly(arguments, self._outsiders)
         try:
-            return guarded(take_step, parts)
+            return take_step(parts)
         except Exception:
             if parts.drawn:  # After the rollback, the noise would reuse this group's draws.
                 parts.state.random.claim_all()

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradcache._model.inventory import Inventory
+from gradcache._compat import buffers_of
+from gradcache._inventory import Inventory
 from gradcache._ranks.communicator import alone
 from gradcache._state.buffers import Buffers
 from gradcache._state.weights import WeightWatch
-from gradcache._torch.modules import buffers_of
 from gradcache.integrations._privacy.clipped_sum import ClippedSum
 from gradcache.integrations._privacy.history import History, UnsafeError
 from gradcache.integrations._privacy.leaves import Outsiders

@@ -9,8 +9,8 @@ from torch import Tensor
 from gradcache import _tree
 from gradcache._calling import call_loss
 from gradcache._errors import InexactError
+from gradcache._graphs import Graph
 from gradcache._inputs import rows
-from gradcache._model.graphs import Graph
 from gradcache._precision import tolerance, without_autocast
 from gradcache.integrations._privacy.history import UnsafeError
 from gradcache.integrations._privacy.leaves import Outsiders

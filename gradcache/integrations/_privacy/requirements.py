@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcache._errors import UsageError
-from gradcache._model.batch_statistics import uses_batch_statistics
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory, uses_batch_statistics
 from gradcache.integrations._privacy.history import UnsafeError
 
 

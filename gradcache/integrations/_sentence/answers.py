@@ -11,8 +11,8 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 
 from gradcache import _tree, step
-from gradcache._cleanup import finally_do, shadowed
 from gradcache._errors import InexactError
+from gradcache._process import shadowed
 from gradcache._ranks.communicator import alone
 from gradcache.integrations._sentence import plan, tampering
 from gradcache.integrations._sentence.plan import Call, Features, Unplanned
@@ -88,7 +88,7 @@ class Answers:
         stand_ins = [_StandIn(e, partial(self._answer, i)) for i, e in enumerate(encoders.bare)]
         with ExitStack() as stack:
             stack.enter_context(column_merging_disabled())
-            stack.enter_context(finally_do(self._let_go))
+            stack.callback(self._let_go)
             self._outputs, self._answered = outputs, []
             self._readings = [self._read(encoder) for encoder in range(len(encoders.bare))]
             for owner, name, index in encoders.places:

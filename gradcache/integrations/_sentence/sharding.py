@@ -13,8 +13,8 @@ from sentence_transformers.base.modules import Dense
 from torch import Tensor, nn
 from transformers import Trainer
 
-from gradcache._cleanup import shadowed
 from gradcache._errors import InexactError, UsageError
+from gradcache._process import shadowed
 from gradcache.integrations._trainer.loss_training import LossTrainer
 
 _REMEDY = "Use `class Trainer(ShardedTraining, SentenceTransformerTrainer)` as the trainer."

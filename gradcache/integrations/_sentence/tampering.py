@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradcache._compat import version
 from gradcache._precision import autocast_dtype
-from gradcache._torch.tensors import version
 
 _PLAIN = (bool, int, float, str, type(None))
 _LONGEST = 64  # A longer container is data, such as a vocabulary, and only its length is compared.

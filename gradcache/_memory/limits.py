@@ -1,13 +1,11 @@
 """How much of a device, of host memory and of the disk this process may take."""
 
-import ctypes
 import os
 import shutil
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from gradcache._errors import UsageError
@@ -17,11 +15,10 @@ CGROUP = Path("/sys/fs/cgroup")
 MEMORY_SHARE = 0.5  # The rest is for the model, the data loaders and other programs.
 DEVICE_SHARE = 0.75  # The rest is for the loss, and for the temporaries of a backward pass.
 DISK_SHARE = 0.9
-ASSUMED_MEMORY = 2**31  # Where the system will not say.
 
 
 def memory_room() -> int:
-    available = min([_available_memory(), *_cgroup_headroom()])
+    available = min([psutil.virtual_memory().available, *_cgroup_headroom()])
     return int(max(available, 0) * MEMORY_SHARE) // _local_ranks()
 
 
@@ -30,7 +27,7 @@ def free_bytes(device: torch.device | None) -> int:
     if device is None or device.type == "cpu":
         return memory_room()
     module = torch.get_device_module(device)
-    if device.type == "mps":  # It shares the host's memory, with the stash too.
+    if device.type == "mps":  # It shares the host's memory, with the offload store too.
         free = module.recommended_max_memory() - module.current_allocated_memory()
         return min(free, memory_room())
     if not reports_free_bytes(device):
@@ -85,31 +82,15 @@ def free_disk(directory: str) -> int:
 
 def is_in_memory(directory: str) -> bool:
     """Whether files there take host memory, as they do in `/tmp` on many systems."""
-    path, deepest, kind = Path(directory).resolve(), 0, ""
-    for line in _read(PROC / "self/mounts").splitlines():
-        _, name, filesystem, *_ = line.split(" ")
-        mount = Path(name.replace(r"\040", " "))
-        if len(mount.parts) >= deepest and path.is_relative_to(mount):
-            deepest, kind = len(mount.parts), filesystem
-    return kind in ("tmpfs", "ramfs", "devtmpfs")
+    path = Path(directory).resolve()
+    mounts = [x for x in psutil.disk_partitions(all=True) if path.is_relative_to(x.mountpoint)]
+    deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return deepest is not None and deepest.fstype in ("tmpfs", "ramfs", "devtmpfs")
 
 
 def _local_ranks() -> int:
     count = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(int(count), 1) if count.isdecimal() else 1
-
-
-def _available_memory() -> int:
-    if (kibibytes := _field(PROC / "meminfo", "MemAvailable:")) is not None:
-        return kibibytes * 1024
-    if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which begins with its own size.
-        known = ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return status[2] if known else ASSUMED_MEMORY
-    with suppress(ValueError, OSError):  # macOS tells only the total: take half to be in use.
-        if (pages := os.sysconf("SC_PHYS_PAGES")) > 0:
-            return pages * os.sysconf("SC_PAGE_SIZE") // 2
-    return ASSUMED_MEMORY
 
 
 def _cgroup_headroom() -> Iterator[int]:

@@ -1,22 +1,21 @@
-"""The stash: where tensors wait, in spare device memory, in host memory or in a file."""
+"""The offload store: where tensors wait, in spare device memory, in host memory or in a file."""
 
 import errno
 import os
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from gradcache._errors import StorageError, UsageError
-from gradcache._memory import bus, room
+from gradcache._memory import bus, limits
 from gradcache._memory.bus import PINNED_BYTES, PINNED_COUNT
-from gradcache._memory.file import File, Record
-from gradcache._torch.tensors import is_plain
+from gradcache._memory.files import Files, about_to_use
+from gradcache._tensors import is_plain
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -26,23 +25,21 @@ class Stored:
 
     def __init__(self, stash: "Stash") -> None:
         self._stash = stash
-        self._content: Tensor | Record | bus.Download | None = None
+        self._content: Tensor | bus.Download | None = None
         self._landing: Callable[[Tensor], None] | None = None  # Takes a download when it is done.
         self._charge = self._device_charge = 0  # The host and device memory that it counts for.
 
-    @property
-    def place(self) -> Tensor | Record:
-        self.land()
-        if not isinstance(self._content, (Tensor, Record)):
-            raise UsageError("The stash is closed. Load tensors before closing it.")
-        return self._content
-
     def load(self) -> Tensor:
-        """The tensor, wherever it waits. It may be the stash's own copy, so do not write to it."""
-        if isinstance(place := self.place, Tensor):
-            return place
-        with self._stash.reporting_failures():
-            return place.read()
+        """The tensor, wherever it waits. It is the store's own, and is not copied."""
+        about_to_use(self.place.nbytes if is_plain(self.place) else 0)
+        return self.place
+
+    @property
+    def place(self) -> Tensor:
+        self.land()
+        if not isinstance(self._content, Tensor):
+            raise UsageError("The offload store is closed. Load tensors before closing it.")
+        return self._content
 
     def load_to(self, device: torch.device) -> Tensor:
         return self._stash.uploads.to(device, self.load())
@@ -57,9 +54,7 @@ class Stored:
             self._landing(self._content.wait())
             self._hold(None)
 
-    def _hold(
-        self, content: Tensor | Record | bus.Download | None, host: int = 0, device: int = 0
-    ) -> None:
+    def _hold(self, content: Tensor | bus.Download | None, host: int = 0, device: int = 0) -> None:
         self._stash._held += host - self._charge
         self._stash._device_room -= device - self._device_charge
         self._content, self._charge, self._device_charge = content, host, device
@@ -82,7 +77,7 @@ class Stash:
         self._held = 0  # Bytes of host memory, pinned or not.
         self._device_room = 0  # The bytes that it may still take on the device.
         self._closed = False
-        self._file: File | None = None
+        self._files = Files()
         # Weak references, so that the caller alone decides how long a tensor stays.
         self._stored: weakref.WeakSet[Stored] = weakref.WeakSet()
         self._arriving: deque[tuple[weakref.ref[Stored], int]] = deque()
@@ -90,6 +85,11 @@ class Stash:
         self.uploads = bus.Uploads()
         if not self.is_automatic:
             self._open_in(offload)
+
+    def lead(self, files: Files) -> None:
+        """Have a `group` put its later files in the directory that this step was given."""
+        if not self.is_automatic:
+            files.move_to(self.directory)
 
     def allow_on_device(self, size: int) -> None:
         self._device_room += size
@@ -138,11 +138,10 @@ class Stash:
         empty = partial(torch.empty_strided, form.shape, form.stride(), dtype=form.dtype)
         if size <= self._device_room:
             stored._hold(empty(device=device), device=size)
-        elif self._held + size <= self._memory_budget:
+        elif not size or self._held + size <= self._memory_budget:
             stored._hold(empty(device=device if bus.shares_host_memory(device) else "cpu"), size)
         else:
-            with self.reporting_failures(size):
-                stored._hold(self._open_file().reserve(form))
+            stored._hold(self._in_a_file(form))
         return stored
 
     def _new(self) -> Stored:
@@ -157,11 +156,10 @@ class Stash:
 
     def room(self) -> int:
         """The bytes that can still be put off the device."""
-        spare = self._file.spare() if self._file else 0
-        disk = room.disk_room(self.directory)
-        if room.is_in_memory(self.directory):
-            disk = 0 if self.is_automatic else min(disk, room.memory_room())
-        return max(self._memory_budget - self._held + disk + spare, 0)
+        disk = limits.disk_room(self.directory)
+        if limits.is_in_memory(self.directory):
+            disk = 0 if self.is_automatic else min(disk, limits.memory_room())
+        return max(self._memory_budget - self._held + disk, 0)
 
     def host_room(self) -> int:
         """The part of `room` that is host memory."""
@@ -170,9 +168,6 @@ class Stash:
     def close(self) -> None:
         """Free everything, including the tensors whose `Stored` is still around."""
         self._closed = True
-        if self._file is not None:
-            self._file.close()
-            self._file = None
         for stored in list(self._stored):
             stored._hold(None)
         self._arriving.clear()
@@ -180,7 +175,7 @@ class Stash:
 
     @cached_property
     def _memory_budget(self) -> int:
-        return room.memory_room() if self.is_automatic else 0
+        return limits.memory_room() if self.is_automatic else 0
 
     @cached_property
     def directory(self) -> str:
@@ -195,7 +190,7 @@ class Stash:
         self.directory = os.path.abspath(os.path.expanduser(os.fsdecode(offload)))
         try:
             os.makedirs(self.directory, exist_ok=True)
-            self._file = File(self.directory)
+            tempfile.TemporaryFile(dir=self.directory).close()
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno in _FULL:
                 raise self._failure(error, 0) from error
@@ -209,21 +204,16 @@ class Stash:
         """Give a host tensor its lasting place: `size` bytes of memory, or else the file."""
         if not host.numel() or self._held - stored._charge + size <= self._memory_budget:
             stored._hold(host.clone() if copy else host, size)
-            return
-        with self.reporting_failures(host.nbytes):
-            stored._hold(self._open_file().write(host.cpu()))
+        else:
+            about_to_use(host.nbytes)
+            stored._hold(self._in_a_file(torch.empty_like(host, device="meta")).copy_(host))
 
-    def _open_file(self) -> File:
-        self._file = self._file or File(self.directory)
-        return self._file
-
-    @contextmanager
-    def reporting_failures(self, size: int = 0) -> Iterator[None]:
-        """Surrounds work on the file, which may be about to take `size` more bytes."""
+    def _in_a_file(self, form: Tensor) -> Tensor:
         try:
-            yield
+            self._files.move_to(self.directory)
+            return self._files.empty_like(form)
         except OSError as error:
-            raise self._failure(error, size) from error
+            raise self._failure(error, form.nbytes) from error
 
     def _land_oldest(self) -> None:
         while self._arriving:
@@ -238,7 +228,7 @@ class Stash:
             self._pinned -= size
 
     def _failure(self, error: OSError, size: int) -> StorageError:
-        written = self._file.used() if self._file else 0
+        written = self._files.size()
         needed = max(self._expected, self._held + written + size)
         if error.errno in _FULL:
             remedy = "Free some space or raise the quota or file size limit, use a smaller batch,"
@@ -248,7 +238,7 @@ class Stash:
             error.errno,
             f"Could not keep activations in {self.directory!r}: {error.strerror}. The step needs "
             f"at least {in_units(needed)}; {in_units(written)} are written there and "
-            f"{in_units(room.free_disk(self.directory))} are free. "
+            f"{in_units(limits.free_disk(self.directory))} are free. "
             f"{remedy} or pass `offload=` a directory on another disk.",
         )
 

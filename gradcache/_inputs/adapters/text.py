@@ -1,7 +1,8 @@
-"""Text without padding: all sequences end to end, in tensors of shape [1, tokens] or [tokens].
+"""Text in which a sample is not one row of dimension 0.
 
-The boundaries come from `cu_seq_lens_q` and its like, from `seq_idx`, or from `position_ids` that
-start again for each sequence.
+Text without padding has all sequences end to end, in tensors of shape [1, tokens] or [tokens]. The
+boundaries come from `cu_seq_lens_q` and its like, from `seq_idx`, or from `position_ids` that start
+again for each sequence. Rotary positions on several axes have the shape [3 or 4, rows, length].
 """
 
 import re
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from gradcache._errors import UsageError
 from gradcache._inputs import arrays
-from gradcache._inputs.adapters.reading import COLLATE, Reading
+from gradcache._inputs.arrays import COLLATE, Reading
 
 _OFFSETS = re.compile("cu_seq_?lens(_[qk])?")
 _LONGEST = re.compile("max_(length_[qk]|seq_?len(_[qk])?)")
+POSITIONS = "position_ids"
 
 
 class FlatText(dict[Any, Any]):
@@ -151,3 +153,26 @@ def _boundaries(batch: Mapping[Any, Any], lengths: list[int]) -> dict[Any, Any]:
         owners = torch.repeat_interleave(torch.tensor(lengths))
         entries["seq_idx"] = arrays.like(owners.reshape(*indices.shape[:-1], -1), indices)
     return entries
+
+
+def has_axes(batch: Mapping[Any, Any]) -> bool:
+    shape = tuple(getattr(batch.get(POSITIONS), "shape", ()))
+    if len(shape) != 3 or shape[0] not in (3, 4):
+        return False
+    texts = (batch.get(key) for key in ("input_ids", "inputs_embeds", "attention_mask"))
+    return any(tuple(getattr(text, "shape", ())[:2]) == shape[1:] for text in texts)
+
+
+def read_positions(batch: Mapping[Any, Any]) -> Reading | None:
+    if not has_axes(batch):
+        return None
+    ids = batch[POSITIONS]
+    return Reading(
+        ids.shape[1], lambda rows: {POSITIONS: arrays.take(ids, list(rows), 1)}, [POSITIONS]
+    )
+
+
+def join_positions(pieces: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
+    if not all(map(has_axes, pieces)):
+        return {}
+    return {POSITIONS: arrays.concatenate([piece[POSITIONS] for piece in pieces], 1)}

@@ -1,6 +1,5 @@
 """Support for `torch.compile(mode="reduce-overhead")`, whose results the next call overwrites."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,13 +8,11 @@ import torch
 from torch import Tensor
 
 from gradcache import _tree
-
-_TREES = "torch._inductor.cudagraph_trees"
+from gradcache._compat import cudagraph_marks
 
 
 def in_use() -> bool:
-    """torch imports this module when it compiles such a graph."""
-    return _TREES in sys.modules and torch.cuda.is_initialized()
+    return cudagraph_marks() is not None and torch.cuda.is_initialized()
 
 
 def begin_call() -> None:
@@ -27,12 +24,12 @@ def begin_call() -> None:
 @contextmanager
 def marking_steps() -> Iterator[None]:
     """After one mark, torch stops finding the ends of steps by itself. The user's code needs it."""
-    was_marked = _TREES in sys.modules and sys.modules[_TREES].MarkStepBox.mark_step_counter != 0
+    was_marked = getattr(cudagraph_marks(), "mark_step_counter", 0) != 0
     try:
         yield
     finally:
-        if _TREES in sys.modules and not was_marked:
-            sys.modules[_TREES].MarkStepBox.mark_step_counter = 0
+        if cudagraph_marks() and not was_marked:
+            cudagraph_marks().mark_step_counter = 0
 
 
 def rescue_inputs(batches: Iterable[Any]) -> list[Any]:

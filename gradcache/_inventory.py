@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
+from gradcache._compat import BatchNorm, buffers_of, contents_of
 from gradcache._random import is_generator
-from gradcache._torch.modules import buffers_of, contents_of
 
 _DEPTH = 3  # Attribute, item or variable lookups away from a module or a given callable.
 _WIDTH = 64  # A longer container is data, and is not searched.
@@ -107,6 +108,18 @@ class Inventory:
         self.namespaces.append(getattr(value, "__dict__", {}))
         attributes = list(self.namespaces[-1].values())
         return [*attributes, type(value).__call__] if callable(value) else attributes
+
+
+def uses_batch_statistics(module: nn.Module) -> bool:
+    is_norm = isinstance(module, BatchNorm) or (
+        isinstance(module, ScriptModule) and "BatchNorm" in getattr(module, "original_name", "")
+    )
+    return is_norm and (module.training or getattr(module, "running_mean", None) is None)
+
+
+def may_use_batch_statistics(inventory: Inventory) -> bool:
+    """A layer does, or some code names `batch_norm`. A wrong yes costs one extra forward."""
+    return "batch_norm" in inventory.names or any(map(uses_batch_statistics, inventory.modules))
 
 
 def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

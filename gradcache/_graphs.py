@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from gradcache._torch.autograd import made_at
+from gradcache._compat import made_at
 
 # Functions of one tensor, which cannot bring in anything from the micro-batch.
 _UNARY = re.compile(
