@@ -19,11 +19,20 @@ from gradcache._audit.sketches import Change, diverted, fingerprint, gradient
 from gradcache._audit.stillness import Observations, Stillness
 from gradcache._cache.cache import freed
 from gradcache._cache.outputs import by_name, is_plain_data
+from gradcache._compat import (
+    BatchNorm,
+    as_plain_tensors,
+    batch_counters,
+    buffers_of,
+    clock,
+    is_persistent,
+    storage_key,
+)
 from gradcache._distributed.collectives import alone, is_known_to_all
 from gradcache._errors import is_too_large
+from gradcache._graphs import Graph
 from gradcache._inputs import rows
-from gradcache._model.batch_statistics import uses_batch_statistics
-from gradcache._model.graphs import Graph
+from gradcache._inventory import uses_batch_statistics
 from gradcache._options import Options
 from gradcache._precision import (
     Limits,
@@ -32,17 +41,10 @@ from gradcache._precision import (
     without_autocast,
     without_cast_cache,
 )
+from gradcache._process import eagerly
 from gradcache._state.buffers import Slot
 from gradcache._state.snapshot import Snapshot
-from gradcache._torch.autograd import clock
-from gradcache._torch.compiling import eagerly
-from gradcache._torch.modules import BatchNorm, batch_counters, buffers_of, is_persistent
-from gradcache._torch.tensors import (
-    as_plain_tensors,
-    is_dense,
-    is_freed,
-    storage_key,
-)
+from gradcache._tensors import is_dense, is_freed
 from gradcache._tower import Tower
 
 _FEW_VALUES = 2**20  # Several times this many fit anywhere.
@@ -66,7 +68,8 @@ class Result:
     left: dict[Place, Any]  # Fingerprints of the values that it left in attributes.
     seen: Observations
     limits: Limits
-    is_random: bool  # Whether it made draws that were not held still.
+    is_random: bool  # Whether it made draws of torch's that were not held still.
+    unheld: list[bytes]  # Where other such draws left their generators.
     changes_attributes: bool
     gradient: Tensor  # A linear sketch of all weights' gradients, if they were asked for.
 
@@ -226,7 +229,8 @@ class Probe:
             },
             mode.seen,
             limits,
-            is_random=bool(unheld or (draws and draws.is_random)),
+            is_random=bool(unheld),
+            unheld=draws.unheld if draws else [],
             changes_attributes=bool(before.changed_modules()),
             gradient=torch.zeros(0),
         )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from gradcache import _tree
+from gradcache._compat import hooks_removed
 from gradcache._distributed import _compat, deepspeed, fsdp
 from gradcache._distributed.collectives import Communicator, SpansRanks, StepGroup, is_alone
 from gradcache._distributed.ddp import DDP
@@ -16,10 +17,8 @@ from gradcache._distributed.others import InBackwardOptimizers, SyncBatchNorms
 from gradcache._distributed.ranks import Ranks
 from gradcache._distributed.wrapper import Wrapper, common_group, outermost
 from gradcache._errors import InexactError
-from gradcache._model.batch_statistics import may_use_batch_statistics
-from gradcache._model.inventory import Inventory
-from gradcache._torch.modules import hooks_removed
-from gradcache._torch.tensors import is_distributed
+from gradcache._inventory import Inventory, may_use_batch_statistics
+from gradcache._tensors import is_distributed
 
 # The attributes that wrappers leave on parameters.
 _MARKS = dict.fromkeys(deepspeed.MARKS, "DeepSpeed") | dict.fromkeys(_compat.FSDP1_MARKS, "FSDP1")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from gradcache._distributed.wrapper import shadowed
+from gradcache._process import shadowed
 
 FSDP1_MARKS = "_fsdp_flattened", "_is_flat_param"  # Nothing else on a parameter shows its wrapper.
 _SILENCED = "by gradcache"  # It counts as true, and can be told from the user's own True.

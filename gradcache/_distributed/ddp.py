@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from gradcache._compat import after_backward
 from gradcache._distributed import _compat
 from gradcache._distributed.collectives import Communicator, is_alone, members
 from gradcache._distributed.wrapper import KnownGradients, Wrapper, refuse_any
 from gradcache._errors import InexactError
 from gradcache._state.gradients import Gradients
-from gradcache._torch.autograd import after_backward
 
 _registered: WeakKeyDictionary[nn.Module, list[Tensor]] = WeakKeyDictionary()  # In its buckets.
 # For a static graph that is set aside: how to put it back, and the nodes that must run before that.

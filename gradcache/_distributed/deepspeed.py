@@ -10,18 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gradcache._compat import hooks_removed, leaf_hook_tables, parameter_table
 from gradcache._distributed.wrapper import (
     KnownGradients,
     RefusingShards,
     ShardSums,
     Wrapper,
     refuse_any,
-    shadowed,
 )
 from gradcache._errors import InexactError, UsageError
+from gradcache._process import shadowed
 from gradcache._state.gradients import Gradients
-from gradcache._torch.autograd import hook_tables
-from gradcache._torch.modules import hooks_removed, parameter_table
 
 PACKAGE = "deepspeed"
 MARKS = "ds_id", "_hp_mapping"  # The attributes that it leaves on parameters.
@@ -120,7 +119,7 @@ class Zero3(DeepSpeed):
                 "ZeRO-3 has not been shown exact with this version of DeepSpeed. Install DeepSpeed "
                 "0.20 or later, or use ZeRO stage 2."
             )
-        tables = (table for x in self._trained for table in hook_tables(x))
+        tables = (table for x in self._trained for table in leaf_hook_tables(x))
         packages = {getattr(hook, "__module__", "") for each in tables for hook in each.values()}
         offloads = filter(None, (config.offload_param, config.offload_optimizer))
         cases = {

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from gradcache._compat import hooks_removed
 from gradcache._distributed import _compat
 from gradcache._distributed.collectives import Communicator
 from gradcache._distributed.wrapper import (
@@ -19,12 +20,11 @@ from gradcache._distributed.wrapper import (
     common_group,
     outermost,
     refuse_any,
-    shadowed,
 )
 from gradcache._errors import InexactError
-from gradcache._model.graphs import Graph
+from gradcache._graphs import Graph
+from gradcache._process import shadowed
 from gradcache._state.gradients import Gradients
-from gradcache._torch.modules import hooks_removed
 
 PACKAGE = "torch.distributed.fsdp"
 _READS_SHARD = (

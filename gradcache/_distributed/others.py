@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradcache._distributed.wrapper import Wrapper, shadowed
+from gradcache._compat import BatchNorm
+from gradcache._distributed.wrapper import Wrapper
 from gradcache._errors import InexactError
-from gradcache._torch.modules import BatchNorm
+from gradcache._process import shadowed
 
 _FABRICS = "lightning.fabric", "lightning_fabric"
 # The classes whose part in `fabric.backward` is known: they scale the loss, or do nothing.

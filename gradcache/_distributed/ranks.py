@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from gradcache._distributed.collectives import Communicator, StepGroup, is_alone
 from gradcache._distributed.wrapper import Wrapper
 from gradcache._errors import InexactError
-from gradcache._model.graphs import Survey
+from gradcache._graphs import Survey
 from gradcache._state.gradients import Gradients
-from gradcache._torch.tensors import is_distributed, is_freed
+from gradcache._tensors import is_distributed, is_freed
 
 _BUCKET = 2**24  # Elements sent at once.
 

@@ -1,7 +1,7 @@
 """What a step needs from a wrapper that spreads a model over ranks, and what the adapters share."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from gradcache import _tree
 from gradcache._distributed.collectives import Communicator, members
 from gradcache._errors import InexactError
-from gradcache._model.graphs import Graph
+from gradcache._graphs import Graph
 from gradcache._state.gradients import Gradients
 
 
@@ -128,20 +128,6 @@ class KnownGradients(torch.autograd.Function):
         gradients = tuple(ctx.gradients)
         ctx.gradients.clear()
         return None, *gradients
-
-
-@contextmanager
-def shadowed(owner: Any, /, **values: Any) -> Iterator[None]:
-    """In here, this one object has other attributes or methods. Its class is not changed."""
-    attributes = vars(owner)
-    before = {name: attributes[name] for name in attributes.keys() & values.keys()}
-    try:
-        attributes.update(values)
-        yield
-    finally:
-        for name in values:
-            attributes.pop(name, None)
-        attributes.update(before)
 
 
 def refuse_any(cases: Mapping[str, Any], wrapper: str, remedy: str) -> None:

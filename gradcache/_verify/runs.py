@@ -17,23 +17,20 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradcache import _tree
 from gradcache._arguments import Arguments
-from gradcache._assembly import Assembly
+from gradcache._assembly import Assembly, take_step
 from gradcache._audit.draws import FixedDraws
 from gradcache._calling import call_loss_with_aux, call_model
+from gradcache._compat import BatchNorm, buffers_of, clock, parameter_table, run_backward
 from gradcache._errors import UsageError
+from gradcache._graphs import Graph
 from gradcache._inputs import packing, rows
 from gradcache._inputs.collating import iterate
-from gradcache._inputs.refills import without_refills
+from gradcache._inputs.loaders import unshared, without_refills
 from gradcache._inputs.splitting import AutoSplit, MicroBatches, split
-from gradcache._inputs.storages import unshared
-from gradcache._model.graphs import Graph
 from gradcache._options import Forward
 from gradcache._precision import autocast_dtype, without_autocast
 from gradcache._state.buffers import TensorCopies
 from gradcache._state.snapshot import in_modes
-from gradcache._stepping import take_step
-from gradcache._torch.autograd import clock, run_backward
-from gradcache._torch.modules import BatchNorm, buffers_of, parameter_table
 from gradcache._transaction import open_transaction
 
 Outcome = dict[str, Tensor | None]  # The loss, the gradients and the state, by name.
@@ -142,7 +139,7 @@ class Runs:
                     outputs[-1] = _tree.map_tensors(_out_of_half, outputs[-1])
             if draws:
                 draws.hold()
-            if random.moved_since(start) or (draws and draws.is_random):
+            if random.moved_since(start) or (draws and draws.unheld):
                 return None
             given = tuple(outputs) if self._given.has_towers else outputs[0]
             loss, _ = call_loss_with_aux(self._given.loss_fn, given, self.options.has_aux)

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from gradcache import _tree
 from gradcache._calling import call_loss
-from gradcache._distributed.wrapper import shadowed
 from gradcache._errors import InexactError
+from gradcache._graphs import Graph
 from gradcache._inputs import rows
-from gradcache._model.graphs import Graph
 from gradcache._precision import distance, tolerance, without_autocast
+from gradcache._process import shadowed
 from gradcache.integrations._opacus_probe import Probe, tensors_in
 from gradcache.integrations._opacus_records import Records
 from gradcache.integrations._opacus_step import PrivateStep, UnsafeError

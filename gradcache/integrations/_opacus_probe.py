@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcache import _tree
 from gradcache._calling import call_loss
+from gradcache._compat import DispatchMode
 from gradcache._precision import distance, tolerance, without_autocast
+from gradcache._process import eagerly
 from gradcache._state.snapshot import State, in_modes
 from gradcache.integrations._opacus_records import Records
 from gradcache.integrations._opacus_step import PrivateStep, UnsafeError
@@ -104,7 +105,7 @@ class Probe:
         encoder = self._step.encoder
 
         def call(batch: Any) -> tuple[list[Tensor], Any]:
-            with torch.no_grad(), self.rewinding():
+            with torch.no_grad(), eagerly(), self.rewinding():
                 output = encoder.call_on_copy(batch, draws := _Draws())
                 with draws:
                     output = call_loss(self._step.loss_fn, output) if of_loss else output
@@ -121,7 +122,7 @@ class Probe:
         return list(outputs) if all(each == draws[0] for each in draws) else None
 
 
-class _Draws(TorchDispatchMode):
+class _Draws(DispatchMode):
     """Notes the shape of every random tensor."""
 
     def __init__(self) -> None:

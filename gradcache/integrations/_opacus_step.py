@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradcache._arguments import Arguments
+from gradcache._compat import buffers_of
 from gradcache._distributed.collectives import alone
-from gradcache._distributed.wrapper import shadowed
 from gradcache._encoder import Encoder
 from gradcache._errors import (
     InexactError,
@@ -33,12 +33,12 @@ from gradcache._errors import (
     is_too_large,
     warn,
 )
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory
 from gradcache._options import Options
 from gradcache._precision import without_autocast
+from gradcache._process import shadowed
 from gradcache._state.buffers import Buffers
 from gradcache._state.weights import WeightWatch
-from gradcache._torch.modules import buffers_of
 
 _TAKEN = "The step was noised and counted as usual. This message is not private."
 

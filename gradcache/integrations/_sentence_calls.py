@@ -18,11 +18,11 @@ from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 
 from gradcache import _tree, step
+from gradcache._compat import version
 from gradcache._distributed.collectives import alone
-from gradcache._distributed.wrapper import shadowed
 from gradcache._errors import InexactError
 from gradcache._precision import autocast_dtype
-from gradcache._torch.tensors import version
+from gradcache._process import shadowed
 
 Features = Mapping[str, Any]
 Cut = Callable[[Features, int], Any]  # Makes the micro-batches of the column with that index.
@@ -102,9 +102,15 @@ class Answers:
     """One attempt to serve a loss from the outputs of the planned `calls`."""
 
     def __init__(
-        self, encoders: Encoders, calls: list[Call], columns: Sequence[Features], cut: Cut
+        self,
+        encoders: Encoders,
+        calls: list[Call],
+        columns: Sequence[Features],
+        cut: Cut,
+        options: Features,
     ) -> None:
         self._encoders, self._calls, self._columns, self._cut = encoders, calls, columns, cut
+        self._for_guides = {name: options[name] for name in options.keys() & {"check", "state"}}
         self.models = [encoders.wrapped[call.encoder] for call in calls]
         self.streams = [self._stream(call, columns[call.column]) for call in calls]
         self.forwards = [Encode(call.keys) for call in calls]
@@ -213,7 +219,8 @@ class Answers:
         def encode(keys: Sequence[str]) -> dict[str, Any]:
             forward, batches = Encode(keys), self._stream(call, features)
             with torch.no_grad(), alone():
-                _, outputs = step([model], [batches], _as_aux, forward=forward, has_aux=True)
+                options = {"forward": forward, "has_aux": True, **self._for_guides}
+                _, outputs = step([model], [batches], _as_aux, **options)
             available.update(forward.available)
             return outputs
 

@@ -14,8 +14,8 @@ from sentence_transformers.base.modules import Dense
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
-from gradcache._distributed.wrapper import shadowed
 from gradcache._errors import InexactError, UsageError
+from gradcache._process import shadowed
 from gradcache.integrations._trainer_loss import LOSS_FILE, LossTrainer, read_state, write_state
 
 _REMEDY = "Use `class Trainer(ShardedTraining, SentenceTransformerTrainer)` as the trainer."

@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
 from gradcache import _tree
-from gradcache._distributed.wrapper import shadowed
 from gradcache._errors import UsageError
+from gradcache._process import shadowed
 
 _BATCH_OPTIONS = "batch_size", "collate_fn", "pin_memory"
 _WORKER_OPTIONS = (

@@ -20,8 +20,8 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import find_batch_size
 
 from gradcache._distributed.collectives import alone
-from gradcache._distributed.wrapper import shadowed
 from gradcache._errors import InexactError
+from gradcache._process import shadowed
 from gradcache.integrations._trainer_data import Dealt, filling_shard
 
 

@@ -15,9 +15,9 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
+from gradcache._compat import parameter_table
 from gradcache._distributed.deepspeed import gather_parameters
 from gradcache._errors import UsageError
-from gradcache._torch.modules import parameter_table
 
 LOSS_FILE = "loss.pt"
 _BORROWED = "_of_the_loss_"  # What a borrowed parameter's name in the model starts with.

@@ -17,17 +17,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcache._assembly import Assembly
+from gradcache._assembly import Assembly, take_step
 from gradcache._backward import Backward
 from gradcache._checks import allowing_opacus, refuse_unsupported
-from gradcache._distributed.wrapper import shadowed
 from gradcache._errors import UsageError
-from gradcache._guard import guarded
 from gradcache._inputs.splitting import MicroBatches
-from gradcache._model.batch_statistics import uses_batch_statistics
+from gradcache._inventory import uses_batch_statistics
 from gradcache._options import Forward, Options
+from gradcache._process import shadowed
 from gradcache._random import RandomState
-from gradcache._stepping import take_step
 from gradcache.integrations import needs_extra
 from gradcache.integrations._opacus_examples import Examples
 from gradcache.integrations._opacus_probe import Probe
@@ -188,7 +186,7 @@ class _Group(Assembly):
 
     def run(self) -> Tensor:
         try:
-            return guarded(take_step, self)
+            return take_step(self)
         except Exception:
             if self._drawn:  # After the rollback, the noise would reuse this group's draws.
                 self.state.random.claim_all()

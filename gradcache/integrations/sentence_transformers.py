@@ -111,7 +111,7 @@ class CachedLoss(nn.Module):
         usual = [usual_call(unwrapped(self.model), *each) for each in enumerate(columns)]
         calls = self._plans.get(kind) or usual
         for _ in range(_MOST_ATTEMPTS):
-            answers = Answers(encoders, calls, columns, cut)
+            answers = Answers(encoders, calls, columns, cut, self._options)
             loss_fn = partial(self._loss_of_outputs, answers, columns, labels)
             options = self._options | {"forward": answers.forwards, "has_aux": True}
             try:

@@ -13,7 +13,7 @@ from gradcache._arguments import for_each
 from gradcache._calling import call_model
 from gradcache._distributed import as_root_forward, ddp
 from gradcache._errors import InexactError, UsageError
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory
 from gradcache._options import Forwards, Options
 from gradcache._state.buffers import Buffers
 from gradcache.integrations import needs_extra

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradcache._distributed.gather import last_status
 from gradcache._errors import UsageError
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory
 from gradcache._precision import without_autocast
 from gradcache._random import Randomness
 from gradcache.losses._accuracy import Tally, hits

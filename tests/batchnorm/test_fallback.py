@@ -351,8 +351,9 @@ def test_a_fault_at_every_call_is_undone():
 
 
 def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monkeypatch, tmp_path):
-    from gradcache import _backward
     from gradcache._memory.file import File
+
+    from gradcache import _backward
 
     model, batches = mlp(block(), nn.Dropout(0.2), block()), split(data(6, 4), 2)
     coupled(model(data(4, 4))).backward()

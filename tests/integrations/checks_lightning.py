@@ -15,13 +15,16 @@ from tests.support import trainer_task as t
 
 
 class Plain(lightning.LightningModule):
+    checks = True
+
     def __init__(self, model, loss_fn):
         super().__init__()
         self.model, self.loss_fn = model, loss_fn
 
     def training_step(self, batch):
         streams = gradcache.split(batch["image"], 2), gradcache.split(batch["text"], 4)
-        return gradcache.cached_loss((self.model.image, self.model.text), streams, self.loss_fn)
+        towers = self.model.image, self.model.text
+        return gradcache.cached_loss(towers, streams, self.loss_fn, check=self.checks)
 
     def validation_step(self, batch):
         self.validation_loss = self.training_step(batch).item()
@@ -35,6 +38,10 @@ class Plain(lightning.LightningModule):
 
 class OnHost(HostBatches, Plain):
     pass
+
+
+class Unchecked(OnHost):
+    checks = False
 
 
 class Whole(OnHost):
@@ -82,7 +89,7 @@ def check_lightning_trains_and_validates_as_the_full_batch(rank, world):
 
 def check_lightning_runs_both_passes_in_bf16(rank, world):
     with t.Products() as products:
-        fit(OnHost, rank, world, "bf16-mixed", steps=1)
+        fit(Unchecked, rank, world, "bf16-mixed", steps=1)
     products.assert_bf16_twice(t.ACCUMULATION * t.ROWS // world)
 
 

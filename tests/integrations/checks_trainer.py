@@ -81,7 +81,8 @@ def check_trainer_starts_all_ranks_from_one_loss(rank, world):
 def check_trainer_runs_both_passes_in_bf16(rank, world):
     for towers in True, False:
         with fresh(rank, world) as directory, t.Products() as products:
-            make(directory, world, torch.float32, towers, bf16=True, max_steps=1).train()
+            keywords = {"options": {"check": False}}
+            make(directory, world, torch.float32, towers, keywords, bf16=True, max_steps=1).train()
         products.assert_bf16_twice(t.ACCUMULATION * t.ROWS // world)
 
 

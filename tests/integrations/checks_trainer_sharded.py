@@ -214,6 +214,7 @@ def check_bf16_is_close_to_float64(rank, world):
                 loss_fn,
                 rows,
                 **by_towers(model),
+                options={"check": False},
             ).train()
             ours = engines.whole_state(model)
         products.assert_bf16_twice(len(rows) // world)

@@ -12,7 +12,6 @@ from gradcache import GradCacheError
 from gradcache.integrations.grad_cache import GradCache
 from gradcache.losses import InfoNCELoss
 from tests.support import retrieval as r
-from tests.support import world
 from tests.support.reference import Apply, assert_close, assert_same, coupled, data, mlp, seed
 
 pytestmark = pytest.mark.filterwarnings("error::gradcache.GradCacheWarning")
@@ -324,7 +323,7 @@ X = torch.ones(4, 4, dtype=torch.float64)
     [
         ({}, [X, X], {}, "1 encoder.* 2 input"),
         ({}, [], {}, "1 encoder.* 0 input"),
-        ({}, [X], {"reduction": "mean"}, r"cannot take .*\['reduction'\]"),
+        ({}, [X], {"reduction": "mean"}, "cannot take .*reduction"),
         ({}, [{"x": X}], {}, r"keywords \['x'\].* put it in a list"),
         ({}, [[X, X[:3]]], {}, "Pass a `split_input_fn.* sizes disagree"),
         ({}, [["some", "text"]], {}, "Pass a `split_input_fn"),
@@ -357,11 +356,3 @@ def test_a_subclass_with_passes_of_its_own_is_refused():
 def test_a_model_that_mixes_samples_is_refused():
     with pytest.raises(GradCacheError, match="sample"):
         GradCache([mlp(Apply(lambda _, x: x - x.mean(0)))], 2, coupled, torch.split)(data(6, 4))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("checks", "name"), world.cases(2, "tests.integrations.checks_grad_cache_ddp")
-)
-def test_two_ranks(checks, name):
-    checks.assert_passes(name)

@@ -507,14 +507,14 @@ def test_the_noise_does_not_reuse_the_draws_of_a_group_that_failed():
     drawn = []
 
     def forward(model, b):
-        drawn.append(torch.randn(3, 4))
+        drawn.append(torch.randn(3, 4).tolist())  # The rollback would take a tensor out again.
         return model(b * torch.nan)
 
     model, optimizer, *_ = private(nn.Linear(4, 3, bias=False), 1 / (2 * BOUND))
     group_step(
         model, torch.ones(2, 4), torch.sum, optimizer, groups=1, micro_batch=2, forward=forward
     )
-    assert not torch.allclose(optimizer.params[0].grad, drawn[0])
+    assert not torch.allclose(optimizer.params[0].grad, torch.tensor(drawn[0]))
 
 
 @either_step

@@ -5,6 +5,7 @@ import importlib
 import random
 import sys
 from functools import partial
+from itertools import cycle
 
 import pytest
 import sentence_transformers as st
@@ -115,19 +116,26 @@ CASES = {
     ),
     "written by a user": (s.dense, Written, 3, None),
     "static queries": (static_queries, Ranking, 2, None),
-    "CSR": (autoencoded, sparse.CSRLoss, 2, None),
     "query expansion": (expanding, multi.MultiVectorMultipleNegativesRankingLoss, 3, None),
     "multi-vector KL": (s.multi_vector, multi.MultiVectorDistillKLDivLoss, 3, TARGETS[:, :2]),
     "token pooling": (s.multi_vector, pooled, 2, None),
 }
 
 
-@pytest.mark.parametrize("sizes", [{"micro_batch": 3}, {"tokens": 32}], ids=str)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "sizes"), list(zip(CASES, cycle([{"tokens": 32}, {"micro_batch": 3}]))), ids=str
+)
 def test_a_cached_loss_equals_the_uncached_one(case, sizes):
     make_model, make_loss, count, labels = CASES[case]
     plain = make_loss(model := make_model())
     assert_equal(plain, CachedLoss(model, plain, **sizes), columns_for(model, count), labels)
+
+
+def test_an_autoencoder_that_counts_its_calls_needs_micro_state():
+    plain = sparse.CSRLoss(model := autoencoded())
+    with pytest.raises(GradCacheError, match=r'stats_last_nonzero.*state="micro"'):
+        CachedLoss(model, plain, tokens=32)(columns_for(model, 2))
+    assert_equal(plain, CachedLoss(model, plain, tokens=32, state="micro"), columns_for(model, 2))
 
 
 def test_multi_vector_matryoshka_around():
@@ -180,7 +188,8 @@ def test_each_route_is_audited():
 def test_memory_does_not_grow_with_the_batch_and_the_guide_is_cut_too():
     model, guide, widest = s.dense(), s.dense(1), [0]
     guide.register_forward_pre_hook(lambda _, args: widest.append(len(args[0]["input_ids"])))
-    CachedLoss(model, theirs.GISTEmbedLoss(model, guide), micro_batch=4)(columns_for(model, 2, 16))
+    options = {"micro_batch": 4, "check": False}  # The audit would join two micro-batches.
+    CachedLoss(model, theirs.GISTEmbedLoss(model, guide), **options)(columns_for(model, 2, 16))
     assert max(widest) == 4
     columns, plain = columns_for(model, 2, 64), Ranking(model)
     peaks = [

@@ -20,7 +20,10 @@ from tests.support.trainers import fresh, make
 
 PARTS = "lightning", "fabric", "trainer", "trainer_data", "grad_cache", "sentences"
 MODULES = [f"tests.integrations.checks_{part}" for part in PARTS]
-SHARDED = [f"tests.integrations.checks_{part}_sharded" for part in ("trainer", "sentences")]
+ONLY_ON_TWO = [
+    f"tests.integrations.checks_{part}"
+    for part in ("grad_cache_ddp", "trainer_sharded", "sentences_sharded")
+]
 NAMES = [name for module in MODULES for name in find_checks(module)]
 
 
@@ -36,7 +39,7 @@ def test_one_process(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("checks", "name"), world.cases(2, *MODULES, *SHARDED))
+@pytest.mark.parametrize(("checks", "name"), world.cases(2, *MODULES, *ONLY_ON_TWO))
 def test_two_processes(checks, name):
     checks.assert_passes(name)
 

@@ -189,17 +189,14 @@ def check_optimizers_that_step_in_the_backward_pass(rank, world):
             assert_like_plain(rank, partial(make, wrap), [default_step, deferred, plain_step])
 
 
-def check_a_step_inside_and_after_join(rank, world):
-    def joined(last, model, a, b):
-        with warnings.catch_warnings(), model.join():  # It changes the filters.
-            plain_step(model, a, b)
-            with pytest.raises(GradCacheError, match=r"join\(\) .* equally many steps"):
-                default_step(model, a, b)
-        model.zero_grad()
-        last(model, a, b)
-
-    kinds = [partial(joined, default_step), default_step, partial(joined, deferred)]
-    assert_like_plain(rank, lambda: DDP(all_used()), kinds)
+def check_a_wrapper_that_was_ever_joined_is_refused(rank, world):
+    model, (a, b) = DDP(all_used()), data(2, 4, 4)
+    with warnings.catch_warnings(), model.join():  # It changes the filters.
+        plain_step(model, a, b)
+        with pytest.raises(GradCacheError, match=r"join\(\) .* equally many steps"):
+            default_step(model, a, b)
+    with pytest.raises(GradCacheError, match="wrap the model again"):
+        deferred(model, a, b)
 
 
 def shifted(wrap=DDP):

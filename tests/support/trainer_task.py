@@ -77,7 +77,10 @@ def validation_loss(rows):
 
 
 class Products(torch.utils._python_dispatch.TorchDispatchMode):
-    """The dtypes of the towers' first matrix products, in whatever way the towers are run."""
+    """The dtypes of the towers' first matrix products, in whatever way the towers are run.
+
+    The audit switches off an autocast that surrounds the step, so such a step needs `check=False`.
+    """
 
     def __init__(self):
         super().__init__()
