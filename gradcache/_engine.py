@@ -6,6 +6,7 @@ backward pass, started from its rows of d(loss)/d(outputs). So a step has three 
 1. Encode: run every micro-batch, cache its output and drop its graph.
 2. Differentiate the loss of all outputs, as far back as the cache.
 3. Replay: run every micro-batch again, and backpropagate its share of the cache's gradient.
+   One whose share is zero is skipped.
 
 Three invariants make the sum exact. The code cites them where it upholds them.
 
@@ -74,6 +75,7 @@ class TwoPass:
     cache: Cache
     kept: KeptGraphs
     _pending: list[MicroBatch] = field(default_factory=list)  # Those that need a replay.
+    _may_skip: bool = False
 
     def encode(self, start: Snapshot) -> None:
         self.tower.begin(start)
@@ -88,16 +90,25 @@ class TwoPass:
         while self._pending and self._pending[-1] in self.kept:  # The newest graphs are kept.
             batch = self._pending.pop()
             backward.through_model(*self.cache.share(batch.index, self.kept.pop(batch)))
+        self._may_skip = self.tower.may_skip(self._pending)  # Before any replay moves the state.
 
     def replay(self, backward: Backward, is_last: bool) -> None:
         if not self.cache.has_gradient:  # The tower is frozen, or the loss ignores it.
             return
-        for batch, inputs in self.tower.repeat_pass(self._pending):
-            outputs = self.tower.repeat_call(batch, inputs)
-            self.cache.compare(batch.index, outputs)  # An error, if invariant 1 did not hold.
-            ends_step = is_last and batch is self._pending[-1]
-            backward.through_model(*self.cache.share(batch.index, outputs), ends_step=ends_step)
-            del outputs
+        unread = self.cache.without_gradient() if self._may_skip else set()
+        self._replay(
+            [x for x in self._pending if x.index not in unread], backward, is_last and not unread
+        )
+        if skipped := [batch for batch in self._pending if batch.index in unread]:
+            self._replay(self.tower.needed_for_zeros(skipped), backward, is_last)
         for outputs in self.tower.filler_calls():  # For ranks that must make equally many calls.
             backward.through_model(*self.cache.zero_share(outputs))
+            del outputs
+
+    def _replay(self, batches: list[MicroBatch], backward: Backward, is_last: bool) -> None:
+        for batch, inputs in self.tower.repeat_pass(batches):
+            outputs = self.tower.repeat_call(batch, inputs)
+            self.cache.compare(batch.index, outputs)  # An error, if invariant 1 did not hold.
+            ends_step = is_last and batch is batches[-1]
+            backward.through_model(*self.cache.share(batch.index, outputs), ends_step=ends_step)
             del outputs

@@ -1,9 +1,10 @@
 """Calls one model on its micro-batches so that each call can be repeated: invariant 1."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import length_hint
 from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,8 @@ from gradcache._tree import Flat
 
 T = TypeVar("T")
 Loaded = tuple[MicroBatch, list[Any]]  # A micro-batch with its items on the device.
+# For these models it pays to walk every graph, which shows the replays that may be skipped.
+_with_unreached_leaves: WeakSet[nn.Module] = WeakSet()
 
 
 class FirstCall(NamedTuple):
@@ -78,6 +81,10 @@ class Tower:
         self.rules: Mapping[Slot, Rule] = {}  # For the state that the forward moves.
         self.constant_norms: Container[Any] = ()  # The BatchNorm calls that see no sample.
         self.sample_dim = 0  # Of its inputs.
+        self.is_linear = False  # Whether a gradient of zero is known to stay zero on its way back.
+        self.written: Container[Slot] = ()  # The state that the forward is known to write to.
+        self._paths: dict[MicroBatch, Hashable] = {}  # Equal for graphs that reach the same leaves.
+        self._notes_paths = self.is_training and encoder.model in _with_unreached_leaves
         self._read_only: set[MicroBatch] = set()  # A call has left their inputs unchanged.
         self._graph_sizes: set[int] = set()
         self._reached: set[Tensor] = set()  # The leaves of the graphs that were inspected.
@@ -147,19 +154,39 @@ class Tower:
         self.wait_for_other_ranks()
 
     def repeat_pass(self, batches: Sequence[MicroBatch], label: str = "replay") -> Iterator[Loaded]:
-        """Load the start of the stream again, with buffers and generators as each first call had.
+        """Load some of the stream again, with buffers and generators as each first call had.
 
         Buffers are put back once, and then evolve as they did the first time (invariant 1).
         """
         self.start.buffers.restore()
-        has_gaps = bool(batches) and self.random.has_gaps(self.first_calls[batches[-1]].random)
-        self._carried = [] if has_gaps else None
+        self._carried = [] if self._has_gaps(batches) else None
         for batch, inputs in self.track(self.load(batches), label, batches):
             if self._carried:  # A backward pass may have drawn since the last call.
                 self.random.rewind(self._carried)
             self.random.rewind(self.first_calls[batch].random)
             self._is_last_of_pass = batch is batches[-1]
             yield batch, inputs
+
+    def _has_gaps(self, batches: Sequence[MicroBatch]) -> bool:
+        return any(self.random.has_gaps(self.first_calls[batch].random) for batch in batches)
+
+    def may_skip(self, batches: Sequence[MicroBatch]) -> bool:
+        """Whether some of these replays can be left out, and the others still be right."""
+        if not (batches and self.is_linear) or self.ranks.in_lockstep or self._has_gaps(batches):
+            return False
+        return not self.moving.goes_in_order(self.written)
+
+    def needed_for_zeros(self, skipped: list[MicroBatch]) -> list[MicroBatch]:
+        """Those that may reach a leaf without a gradient so far. Plain autograd gives it zeros."""
+        leaves = {*self.encoder.inventory.weights, *self._reached, *self.reader.proxies.values()}
+        grads = [leaf.grad for leaf in leaves if leaf.requires_grad]
+        if any(grad is not None and grad.is_sparse for grad in grads):
+            return skipped  # A sparse gradient lists its zeros, and an optimizer acts on those.
+        if all(grad is not None for grad in grads):
+            return []
+        _with_unreached_leaves.add(self.encoder.model)
+        done = {self._paths.get(batch) for batch in set(self.batches).difference(skipped)} - {None}
+        return [batch for batch in skipped if self._paths.get(batch) not in done]
 
     def load(self, batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         """The model gets copies, until it has shown that it does not write to its input."""
@@ -178,9 +205,8 @@ class Tower:
         elif self.rules:
             self._collect_state()
         self._last_called = batch
-        # Replays in order carry the generators on from the first ones, and need no checkpoint.
-        follows_on = self._is_in_order and batch.index > 2 and not self.random.reseeds_cudnn
-        random, began = [] if follows_on else self.random.checkpoint(), clock()
+        # Replays in order carry the generators on, so a later checkpoint may leave some out.
+        random, began = self.random.checkpoint(self._is_in_order and batch.index > 2), clock()
         self.first_calls[batch] = FirstCall(random, began)
         outputs = self._call(batch, inputs, mode)
         # A graph with a new number of nodes took another path. The second micro-batch's graph is
@@ -189,6 +215,8 @@ class Tower:
         if self.is_training and (size not in self._graph_sizes or batch.index < 2):
             self._graph_sizes.add(size)
             self._reached.update(self._inspect(outputs.items, batch.index, began).leaves)
+        if self._notes_paths:
+            self._paths[batch] = size, frozenset(Graph(outputs.items, began).leaves)
         return outputs
 
     def _collect_state(self) -> None:

@@ -141,6 +141,7 @@ class Audit:
         if (verdict := record.verdict) and _is_in_pieces(tower):
             tower.state.moves |= bool(verdict.rules)
             tower.rules, tower.sample_dim = verdict.rules, verdict.sample_dim
+            tower.is_linear, tower.written = bool(verdict.is_linear), record.written or ()
             tower.constant_norms = {call for call, varies in verdict.norms.items() if not varies}
             for name, reason in verdict.faults.items():
                 self._cache.withhold(name, RefusedByAudit(reason))

@@ -43,6 +43,7 @@ class Verdict:
     untrims: bool = False
     mixes: bool = False  # Whether a sample was seen to affect another's output.
     is_repeatable: bool = False  # Whether two equal calls gave equal bits.
+    is_linear: bool | None = None  # Whether its backward pass is, if that was measured.
     is_random: bool = False  # Whether some fault may be due to draws that could not be held.
     is_doubtful: bool = False  # Whether more precision could change this verdict.
 

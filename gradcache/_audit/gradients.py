@@ -57,6 +57,8 @@ def gradient_fault(
             distance(first.outputs[x], again.outputs[x]) == 0 for x in names
         )
         is_linear = distance(again.gradient / small, left) <= limit / 4
+        if left.any():
+            verdict.is_linear = is_linear and verdict.is_linear is not False
         if sum(sample.sizes) > rows and is_linear and not (is_small or suspicion):
             return ""
         apart = distance(left + (right := gradient(1)), gradient(2), float(left.norm()))

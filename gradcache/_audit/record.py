@@ -106,6 +106,8 @@ class Record:
         verdict.faults |= old.faults if keeps_faults else {}
         verdict.activations |= old.activations
         verdict.blank &= old.blank
+        if verdict.is_linear is None or old.is_linear is False:
+            verdict.is_linear = old.is_linear
         verdict.untrims |= old.untrims
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -20,10 +21,10 @@ from gradcache._cache.outputs import (
     placeholder,
 )
 from gradcache._cache.replay_check import ReplayCheck, mismatch
-from gradcache._compat import buffers_of
+from gradcache._compat import buffers_of, norms
 from gradcache._errors import GradCacheError, InexactError, UsageError
 from gradcache._graphs import Graph
-from gradcache._tensors import is_dense, is_freed
+from gradcache._tensors import fetch, is_dense, is_freed
 from gradcache._tree import Flat
 
 Share = tuple[list[Tensor], list[Tensor]]  # Outputs to backpropagate from, and their gradients.
@@ -169,6 +170,20 @@ class Cache:
     @property
     def has_gradient(self) -> bool:
         return any(column.grad is not None for column in self.columns.values())
+
+    def without_gradient(self) -> set[int]:
+        """The micro-batches whose share is zero, except the last. This waits for the device."""
+        read = {self._count - 1}
+        found, sizes = list[int](), []
+        for column in self.columns.values():
+            shares = {
+                i: x.to_dense() for i in range(self._count) if (x := column.share(i)) is not None
+            }
+            if shares:
+                found += shares
+                sizes.append(torch.stack(norms(list(shares.values()), 1)))
+        read.update(compress(found, chain.from_iterable(fetch(sizes))))
+        return set(range(self._count)) - read
 
     def share(self, index: int, outputs: Flat, fill: bool = False) -> Share:
         """The outputs of one micro-batch that the loss depends on, and their gradients."""

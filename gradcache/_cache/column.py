@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache import _cudagraphs
+from gradcache import _cudagraphs, _graphs
 from gradcache._cache.layout import Layout
 from gradcache._compat import copy_on_write
 from gradcache._errors import InexactError, UsageError
 from gradcache._inputs.subclasses import without_metadata
-from gradcache._model import graphs
 from gradcache._precision import autocast_dtype
 
 SELECT = "or return only what the loss needs, with `forward=`."
@@ -34,9 +33,9 @@ class Column:
         if first.layout != torch.strided or first.is_nested:
             raise UsageError(f"{name} is a sparse or nested tensor. Make it dense, {SELECT}")
         self.name, self.dtype, self.device = name, first.dtype, first.device
-        self.is_parameter = is_buffer or graphs.is_parameter_function(first)  # Or a buffer.
+        self.is_parameter = is_buffer or _graphs.is_parameter_function(first)  # Or a buffer.
         self.is_constant = first.dim() == 0 or self.is_parameter
-        self.resembles_parameter = graphs.resembles_parameter(first)
+        self.resembles_parameter = _graphs.resembles_parameter(first)
         self.shapes: list[torch.Size] = []
         self.last_trainable: int | None = None  # The last micro-batch in which it has a graph.
         self.layout = Layout()  # How it was joined.

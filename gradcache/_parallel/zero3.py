@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcache._compat import leaf_hook_tables
 from gradcache._errors import InexactError
 from gradcache._parallel.deepspeed import DeepSpeed, refuse_step_under_accelerate
 from gradcache._parallel.shard_reads import RefusingShards

@@ -5,7 +5,7 @@ other rules, each micro-batch starts from the state that the step found. The end
 as for a momentum encoder, or are averaged by rows, as a running "mean" is.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Literal
 
 import torch
@@ -34,18 +34,28 @@ class MovingState:
     def follows(self, rules: Mapping[Slot, Rule]) -> bool:
         return self._rules == {slot: rule for slot, rule in rules.items() if rule != "order"}
 
+    def goes_in_order(self, suspects: Container[Slot]) -> bool:
+        """Whether a call may depend on state that the calls before it have left."""
+        return any(slot not in self._rules for slot in self._touched(suspects))
+
     def moved_without_a_rule(self, rules: Container[Slot], suspects: Container[Slot]) -> list[Slot]:
-        """Apart from BatchNorm's state, and from caches, which are not saved and change shape."""
+        """Apart from caches, which are not saved and change shape."""
         modules, start, found = self._modules, self._start, []
-        for slot in start.touched(modules, suspects):
-            module, now, then = modules[slot.module], slot.get(modules), start.value(modules, slot)
+        for slot in self._touched(suspects):
+            now, then = slot.get(modules), start.value(modules, slot)
             is_resized = now is None or then is None or now.shape != then.shape
-            is_statistic = isinstance(module, BatchNorm) and slot.name.startswith("running_")
-            is_cache = is_resized and not is_persistent(module, slot.name)
-            is_exempt = is_cache or is_statistic or now in set(batch_counters([module]))
-            if not (slot in rules or is_exempt) and start.has_changed(modules, slot):
+            is_cache = is_resized and not is_persistent(modules[slot.module], slot.name)
+            if not (slot in rules or is_cache) and start.has_changed(modules, slot):
                 found.append(slot)
         return found
+
+    def _touched(self, suspects: Container[Slot]) -> Iterator[Slot]:
+        """BatchNorm's state is left out, because the option `batch_norm` decides on that."""
+        for slot in self._start.touched(self._modules, suspects):
+            module = self._modules[slot.module]
+            is_statistic = isinstance(module, BatchNorm) and slot.name.startswith("running_")
+            if not (is_statistic or slot.get(self._modules) in set(batch_counters([module]))):
+                yield slot
 
     def __bool__(self) -> bool:
         return bool(self._rules)
