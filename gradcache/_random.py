@@ -100,9 +100,10 @@ class Randomness:
             return []
         return [self._look_at(i) if i in self._moved else None for i in range(len(self._seen))]
 
-    def has_gaps(self, state: RandomState) -> bool:
-        """Whether this quick checkpoint lacks a generator that has moved since."""
-        return any(index >= len(state) or state[index] is None for index in self._moved)
+    def has_gaps(self, states: Iterable[RandomState]) -> bool:
+        """Whether one of these quick checkpoints lacks a generator that has moved since."""
+        states = states if self._moved else ()
+        return any(n >= len(state) or state[n] is None for state in states for n in self._moved)
 
     def rewind(self, state: RandomState) -> None:
         """Set only the generators that were seen moving: the quick way between micro-batches."""

@@ -168,7 +168,7 @@ class Tower:
             yield batch, inputs
 
     def _has_gaps(self, batches: Sequence[MicroBatch]) -> bool:
-        return any(self.random.has_gaps(self.first_calls[batch].random) for batch in batches)
+        return self.random.has_gaps(self.first_calls[batch].random for batch in batches)
 
     def may_skip(self, batches: Sequence[MicroBatch]) -> bool:
         """Whether some of these replays can be left out, and the others still be right."""

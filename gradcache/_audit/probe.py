@@ -102,6 +102,7 @@ class Probe:
         self._owned = {id(x): n for n, x in enumerate((*buffers_of(modules), *weights))}
         self._tables = {id(table): n for n, table in enumerate(tower.encoder.inventory.tables)}
         self._scales: dict[Hashable, Tensor] = {}
+        self._most_rows = max(batch.rows or 0 for batch in tower.batches)
         self._drawn: set[int] = set()  # Generators that the model or its collator has moved.
         self._held: list[Slot] = []
         self._shares_graph = self._needs_graph = False
@@ -190,7 +191,7 @@ class Probe:
         inputs = [x for x in _tree.flatten(batch).items if is_dense(x)]
         shapes = tuple(x.shape for x in inputs)
         count = rows.count_or_largest(batch, self.sample_dim)
-        self.cost += 1 + bool(grads) + (count > max(each.rows or 0 for each in tower.batches))
+        self.cost += 1 + bool(grads) + (count > self._most_rows)
         held = [_tree.map_tensors(mode.widen, batch) if self.dtype else batch]
         del batch, inputs
         variables = tower.encoder.inventory.variables()

@@ -8,7 +8,7 @@ of them (Chen et al., 2016).
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ _LINEAR = {
     *(Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.contiguous),
     *(Tensor.flatten, Tensor.view, Tensor.reshape, Tensor.transpose, Tensor.permute),
 }
+_CONCATENATIONS = torch.cat, torch.concat, torch.concatenate
 _WORTH_SKIPPING = 2**20  # Arithmetic operations. Less is done sooner than it is intercepted.
 
 
@@ -55,7 +56,7 @@ class Segments(list[Segment]):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(Segment(ops, n in trace.draws) for n, ops in enumerate(trace.segments))
-        self.trace = trace
+        self.trace, self.insides = trace, _insides(trace)
         outputs = [value for value in trace.outputs if isinstance(value, Symbol)]
         self.readers: dict[Symbol, list[int]] = defaultdict(list)  # The later segments, in order.
         for index, segment in enumerate(self):
@@ -168,6 +169,38 @@ def _skippable(ops: list[Op]) -> set[Op]:
     return found
 
 
+class Inside(NamedTuple):
+    """A tensor that is also a slice of a concatenation, and need not be stored beside it."""
+
+    part: Symbol
+    whole: Symbol
+    dim: int
+    start: int
+
+
+def _insides(trace: Trace) -> dict[Symbol, list[Inside]]:
+    """For each concatenation: its arguments, and the earlier ones of a run of its arguments."""
+    ops = [op for segment in trace.segments for op in segment]
+    written = {old.memory for op in ops for old, _ in op.rewrites}
+    atoms: dict[tuple[Symbol, int], list[Symbol]] = {}  # Of a concatenation on a dimension.
+    found = defaultdict(list)
+    for op in (op for op in ops if op.func in _CONCATENATIONS and op.args):
+        (whole,), dim = op.results, (*op.args[1:], *op.kwargs.values(), 0)[0]
+        forms = {(x.dtype, *x.order) for x in (*op.reads, whole)}
+        is_copied = list(op.args[0]) == op.reads and len(forms) == 1 and type(dim) is int
+        if not is_copied or written.intersection(x.memory for x in (*op.reads, whole)):
+            continue
+        dim %= len(whole.shape)
+        own = [atom for value in op.reads for atom in atoms.get((value, dim), [value])]
+        runs = [(x, run) for (x, other), run in atoms.items() if other == dim]
+        for part, run in (*runs, *((atom, [atom]) for atom in own)):
+            if run[0] in own and own[(first := own.index(run[0])) :][: len(run)] == run:
+                start = sum(atom.shape[dim] for atom in own[:first])
+                found[whole].append(Inside(part, whole, dim, start))
+        atoms[whole, dim] = own
+    return found
+
+
 @dataclass
 class Pass:
     """Takes all micro-batches through a chain of segments, with nothing stored in between.
@@ -182,6 +215,7 @@ class Pass:
     stores: list[Symbol] = field(default_factory=list)
     fetches: list[Symbol] = field(default_factory=list)  # Loaded instead of being computed again.
     drops: list[Symbol] = field(default_factory=list)  # What is no longer stored afterwards.
+    merges: list[Inside] = field(default_factory=list)  # What is then kept inside its stores.
     is_repeat: bool = False  # Whether it starts from the very tensors that the forward pass did.
 
 
@@ -201,11 +235,8 @@ class CheckpointPlan:
         stores_spans: bool,
         saves_traffic: bool,
     ) -> None:
-        self.segments, self._stores_spans, self._saves_traffic = (
-            segments,
-            stores_spans,
-            saves_traffic,
-        )
+        self.segments = segments
+        self._stores_spans, self._saves_traffic = stores_spans, saves_traffic
         reruns = self._expanding_segments() if saves_traffic else set()
         storable = {value: None for value in segments.readers if value.segment not in reruns}
         self.forward: list[Pass] = []
@@ -216,6 +247,8 @@ class CheckpointPlan:
         trainable = [n for n, each in enumerate(segments) if each.is_trainable and is_training]
         self._wanted = {v: n for n in trainable for v in self.forward[n].loads}  # And until when.
         held = {v for v, last in self._wanted.items() if v.segment // spacing < last // spacing}
+        for each in self.forward:
+            each.merges = [x for v in each.stores if v in held for x in segments.insides.get(v, ())]
         self.backward: list[list[Pass]] = [[] for _ in segments]
         for index in reversed(trainable):
             self.backward[index] = self._go_back(index, held)
@@ -267,14 +300,18 @@ class CheckpointPlan:
             each.drops = [v for v in (*each.loads, *each.fetches) if v not in needed]
             needed.difference_update(each.stores)
             needed.update(each.loads, each.fetches)
-        self.peak = held = 0
+        self.peak = 0
+        homes: dict[Symbol, Symbol] = {}  # Each stored value, and the one whose memory it is in.
         gradients: set[Symbol] = set()
         for each in passes:
             if each.kind == "backward":
                 gradients.update(v for v in self.segments[each.chain[-1]].reads if v.requires_grad)
-            held += _bytes(each.stores)
-            self.peak = max(self.peak, held + _bytes(gradients))
-            held -= _bytes(each.drops)
+            homes |= {value: value for value in each.stores}
+            self.peak = max(self.peak, _bytes(set(homes.values())) + _bytes(gradients))
+            each.merges = [x for x in each.merges if x.part in homes and x.whole in homes]
+            homes |= {x.part: x.whole for x in each.merges}
+            for value in each.drops:
+                homes.pop(value, None)
             if each.kind == "backward":
                 gradients.difference_update(self.segments[each.chain[-1]].exports)
 

@@ -260,6 +260,8 @@ class Bucket:
             blocks[value] = Block(self._stash, len(self.batches), value.order, chunk, x)
 
     def _drop(self, task: Pass) -> None:
+        for part, whole, dim, start in task.merges:
+            self._values[part] = self._values[whole].narrow(dim, start, part.shape[dim])
         for value in task.drops:
             del self._values[value]
 

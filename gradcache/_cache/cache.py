@@ -176,6 +176,8 @@ class Cache:
         read = {self._count - 1}
         found, sizes = list[int](), []
         for column in self.columns.values():
+            if column.has_gradient_throughout():
+                return set()
             shares = {
                 i: x.to_dense() for i in range(self._count) if (x := column.share(i)) is not None
             }

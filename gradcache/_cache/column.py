@@ -14,6 +14,7 @@ from gradcache._compat import copy_on_write
 from gradcache._errors import InexactError, UsageError
 from gradcache._inputs.subclasses import without_metadata
 from gradcache._precision import autocast_dtype
+from gradcache._tensors import is_plain
 
 SELECT = "or return only what the loss needs, with `forward=`."
 _LARGE = 2**22  # Bytes. A larger block gets its full size only with the second piece.
@@ -124,6 +125,12 @@ class Column:
                 )
         grad = grad.clone() if _cudagraphs.in_use() else grad  # The next call would overwrite it.
         self.grad = grad if self.grad is None else self.grad + grad
+
+    def has_gradient_throughout(self) -> bool:
+        """A quick look, which says no if it would have to wait for a device."""
+        grad = self.grad
+        is_readable = grad is not None and is_plain(grad) and grad.is_cpu and grad.numel() > 0
+        return is_readable and not self.layout.is_shared and bool(grad.all())  # type: ignore[union-attr]
 
     def share(self, index: int) -> Tensor | None:
         """The gradient for one micro-batch's piece. A shared output's goes to just one."""

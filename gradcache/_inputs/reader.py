@@ -48,11 +48,7 @@ class MicroBatch:
         )
         self.kind: Hashable = self._stream, self.shapes  # Graphs of one kind usually have one size.
         self.elements = sum(map(torch.Size.numel, self.shapes))
-
-    @property
-    def rows(self) -> int | None:
-        """The largest leading size among its tensors."""
-        return max((shape[0] for shape in self.shapes if shape), default=None)
+        self.rows = max([shape[0] for shape in self.shapes if shape], default=None)  # The most.
 
     def count(self, dim: int = 0) -> int:
         """Its samples, as far as they show."""

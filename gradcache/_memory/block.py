@@ -1,5 +1,6 @@
 """Tensors of one shape that wait in the store side by side, so that any run of them is a slice."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -28,6 +29,7 @@ class Block:
         self._stash, self._device = stash, first.device
         self._arriving: dict[int, Stored] = {}  # The download that will fill each tensor.
         self._is_borrowed = False  # Whether its memory is `first`, which may have another use.
+        self._slice: tuple[int, int, int] | None = None  # For the result of `narrow`.
         like = first[0] if isinstance(chunk, slice) else first
         strides, size = [0] * like.dim(), 1
         for dim in reversed(order):
@@ -67,7 +69,16 @@ class Block:
         # With a version counter of its own, so that a write to another chunk spoils no graph.
         tensor = self._home.place[chunk].data
         about_to_use(tensor.nbytes)
-        return self._stash.uploads.to(self._device, tensor)
+        if self._slice is None:
+            return self._stash.uploads.to(self._device, tensor)
+        part = self._stash.uploads.to(self._device, tensor.narrow(*self._slice))
+        return part.clone() if tensor.device == self._device else part  # Without gaps.
+
+    def narrow(self, dim: int, start: int, length: int) -> "Block":
+        """A block for reading a slice of each tensor, which takes no room of its own."""
+        block = copy.copy(self)
+        block._slice = dim - self._home.place.dim() + 1, start, length
+        return block
 
 
 def numbers(chunk: Chunk) -> range:

@@ -49,7 +49,11 @@ class Files:
         """This many bytes. If the disk cannot take them, it raises an OSError."""
         file = self._latest()
         if file is None or file.used + size > len(file):
-            file = self._new_file(max(size, _SMALLEST_FILE, self.size() // _GROWTH))
+            shared = max(_SMALLEST_FILE, self.size() // _GROWTH)
+            if size >= shared // 4:  # With a file of its own, its room is freed as soon as it is.
+                file = self._new_file(size)
+            else:
+                self._latest = ref(file := self._new_file(shared))
         start, file.used = file.used, file.used + size + -size % _ALIGNMENT
         return torch.frombuffer(file, dtype=torch.uint8, count=size, offset=start)
 
@@ -66,7 +70,7 @@ class Files:
             handle.flush()
             file = _File(handle.fileno(), size)
         address = torch.frombuffer(file, dtype=torch.uint8).data_ptr()
-        file.owner, file.addresses, self._latest = self, range(address, address + size), ref(file)
+        file.owner, file.addresses = self, range(address, address + size)
         _open.add(file)
         return file
 

@@ -9,7 +9,7 @@ import torch
 from gradcache import GradCacheWarning, split, step
 from gradcache._batchnorm import budget
 from gradcache._memory import limits
-from gradcache._memory.file import File
+from gradcache._memory.files import Files
 from gradcache._memory.store import Stash
 from tests.support.models import block, norm
 from tests.support.reference import Apply, assert_full_batch, coupled, data, mlp
@@ -52,7 +52,7 @@ def test_a_file_is_announced_before_it_is_written_unless_it_was_asked_for(
     monkeypatch.setattr(limits, "is_in_memory", lambda directory: False)
     (message,) = warnings_of_two_steps(network(is_hooked))
     assert "a file in" in message
-    monkeypatch.setattr(File, "write_from", None)
+    monkeypatch.setattr(Files, "allocate", None)
     with warnings.catch_warnings(), pytest.raises(GradCacheWarning):
         warnings.simplefilter("error")
         step(network(is_hooked), split(data(8, 4), 2), coupled)

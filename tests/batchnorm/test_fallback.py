@@ -352,7 +352,7 @@ def test_a_fault_at_every_call_is_undone():
 
 def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monkeypatch, tmp_path):
     from gradcache import _backward
-    from gradcache._memory.file import File
+    from gradcache._memory.files import Files
 
     model, batches = mlp(block(), nn.Dropout(0.2), block()), split(data(6, 4), 2)
     coupled(model(data(4, 4))).backward()
@@ -370,7 +370,7 @@ def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monk
 
         return call
 
-    monkeypatch.setattr(File, "write_from", faulty(File.write_from))
+    monkeypatch.setattr(Files, "allocate", faulty(Files.allocate))
     monkeypatch.setattr(_backward, "run_backward", faulty(_backward.run_backward))
     for at in itertools.count(1):
         countdown[0] = at

@@ -77,9 +77,9 @@ def test_resident_memory_bears_that_out(tmp_path):
 
 
 def test_a_full_disk_names_the_size_and_is_undone(tmp_path, monkeypatch):
-    from gradcache._memory.file import File
+    from gradcache._memory.files import Files
 
-    model, write, writes = mlp(block(), block()), File.write_from, iter(range(3))
+    model, write, writes = mlp(block(), block()), Files.allocate, iter(range(3))
     before = copy.deepcopy(model)
 
     def filling(*args):
@@ -87,7 +87,7 @@ def test_a_full_disk_names_the_size_and_is_undone(tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(*args)
 
-    monkeypatch.setattr(File, "write_from", filling)
+    monkeypatch.setattr(Files, "allocate", filling)
     with pytest.raises(GradCacheError, match=r"needs .*\d") as caught:
         step(model, split(data(8, 4), 2), coupled, offload=tmp_path)
     assert str(tmp_path) in str(caught.value)

@@ -10,7 +10,7 @@ from torchvision import tv_tensors
 
 from gradcache import GradCacheError, cached_loss, split, step, verify
 from gradcache._inputs import rows
-from gradcache._memory.file import File
+from gradcache._memory.files import Files
 from tests.support import routes
 from tests.support.reference import assert_matches, assert_same, coupled, data
 
@@ -75,8 +75,8 @@ def test_each_entry_point(wrap, norm):
 @each_kind
 @pytest.mark.parametrize("norm", [False, True])
 def test_a_loader_with_offload(wrap, norm, tmp_path, monkeypatch):
-    x, written, write = wrap(data(6, 1, 3, 3)), [], File.write
-    monkeypatch.setattr(File, "write", lambda self, t: written.append(t.shape) or write(self, t))
+    x, written, write = wrap(data(6, 1, 3, 3)), [], Files.empty_like
+    monkeypatch.setattr(Files, "empty_like", lambda s, x: written.append(x.shape) or write(s, x))
     check(net(norm), x, iter(split(x, 2)), offload=tmp_path)
     assert written.count((2, 1, 3, 3)) == 3
 

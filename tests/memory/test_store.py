@@ -206,7 +206,7 @@ print(*(b - a for a, b in zip(before, measure())))
     result = child(code, tmp_path)
     assert result.returncode == 0, result.stderr
     resident, descriptors = map(int, result.stdout.split())
-    assert resident < 16 * 2**20 and descriptors < 64
+    assert resident < 16 * 2**20 and descriptors <= 96
 
 
 
