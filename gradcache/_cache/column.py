@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcache import _cudagraphs
+from gradcache import _cudagraphs, _graphs
 from gradcache._cache.layout import Layout
 from gradcache._compat import copy_on_write
 from gradcache._errors import InexactError, UsageError
 from gradcache._inputs.subclasses import without_metadata
-from gradcache._model import graphs
 from gradcache._precision import autocast_dtype
+from gradcache._tensors import is_plain
 
 SELECT = "or return only what the loss needs, with `forward=`."
 _LARGE = 2**22  # Bytes. A larger block gets its full size only with the second piece.
@@ -34,9 +34,9 @@ class Column:
         if first.layout != torch.strided or first.is_nested:
             raise UsageError(f"{name} is a sparse or nested tensor. Make it dense, {SELECT}")
         self.name, self.dtype, self.device = name, first.dtype, first.device
-        self.is_parameter = is_buffer or graphs.is_parameter_function(first)  # Or a buffer.
+        self.is_parameter = is_buffer or _graphs.is_parameter_function(first)  # Or a buffer.
         self.is_constant = first.dim() == 0 or self.is_parameter
-        self.resembles_parameter = graphs.resembles_parameter(first)
+        self.resembles_parameter = _graphs.resembles_parameter(first)
         self.shapes: list[torch.Size] = []
         self.last_trainable: int | None = None  # The last micro-batch in which it has a graph.
         self.layout = Layout()  # How it was joined.
@@ -125,6 +125,12 @@ class Column:
                 )
         grad = grad.clone() if _cudagraphs.in_use() else grad  # The next call would overwrite it.
         self.grad = grad if self.grad is None else self.grad + grad
+
+    def has_gradient_throughout(self) -> bool:
+        """A quick look, which says no if it would have to wait for a device."""
+        grad = self.grad
+        is_readable = grad is not None and is_plain(grad) and grad.is_cpu and grad.numel() > 0
+        return is_readable and not self.layout.is_shared and bool(grad.all())  # type: ignore[union-attr]
 
     def share(self, index: int) -> Tensor | None:
         """The gradient for one micro-batch's piece. A shared output's goes to just one."""
