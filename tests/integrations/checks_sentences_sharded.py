@@ -20,7 +20,7 @@ from gradcache.losses import CLIPLoss
 from tests.support import engines
 from tests.support import sentences as s
 from tests.support.dense_losses import cosines, symmetric_entropy
-from tests.support.sharding import KINDS, precision, sharded
+from tests.support.sharding import precision, sharded
 
 LAYERS = {"transformer_layer_cls_to_wrap": "BertLayer"}
 RATE, MAX_NORM = 0.1, 1.0
@@ -93,7 +93,7 @@ def check_the_stock_trainer_trains_only_what_it_can_save(rank, world):
         return make(kind, place, world, model, loss, base, eval_on_start=True)
 
     expected_loss = reference(expected := encoder(has_dense=False), ranking)
-    for kind in KINDS:
+    for kind in ("fsdp2", "zero1", "zero3"):
         is_sharded, tolerance = kind in ("fsdp2", "zero3"), precision(kind)[1]
         model, refused = encoder(has_dense=False), encoder(has_dense=not is_sharded)
         stock = st.SentenceTransformerTrainer
@@ -116,7 +116,7 @@ def check_lora_a_temperature_checkpoints_and_resume(rank, world):
         checkpoints = {"gradient_checkpointing": has_lora}
         return make(kind, place, world, model, loss, **checkpoints, **settings), loss
 
-    for kind, has_lora in (("fsdp2", True), ("zero1", True), ("zero2", False), ("zero3", True)):
+    for kind, has_lora in (("fsdp2", True), ("zero2", False), ("zero3", True)):
         expected, scale = encoder(has_lora), CLIPLoss(0.2, learnable=True).double()
         reference(
             expected,

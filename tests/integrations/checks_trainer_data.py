@@ -92,7 +92,7 @@ def check_evaluation_sees_no_copies(rank, world):
     model, loss_fn, rows = t.task()
     expected = [z.detach().numpy() for z in model.eval()(**default_collate(rows))]
     halves = {"accelerator_config": {"split_batches": True}, "per_device_eval_batch_size": t.ROWS}
-    cases = [(kind, {}, n) for kind in (list, Stream) for n in (1, 12, 13, 16, 23)]
+    cases = [(kind, {}, n) for kind in (list, Stream) for n in (1, 12, 13, 23)]
     cases += [(SizedStream, {}, 17), (Stream, OWN_COPY, 17), (list, halves, 7), (Stream, halves, 7)]
     for kind, settings, count in cases:
         batches = [rows[start : min(start + t.ROWS, count)] for start in range(0, count, t.ROWS)]

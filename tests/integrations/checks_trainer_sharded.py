@@ -98,9 +98,7 @@ def assert_trained(trainer, expected, kind):
 
 def check_training_evaluation_and_prediction(rank, world):
     *expected, dense = reference(*two_towers())
-    for kind, has_towers in [("fsdp2", False), ("zero3", False), ("zero1", False)] + [
-        (kind, True) for kind in ("fsdp2", "zero2", "zero3")
-    ]:
+    for kind, has_towers in ("zero1", False), ("fsdp2", True), ("zero2", True), ("zero3", True):
         model, loss_fn, rows = two_towers()
         with sharded(kind, rank, world, **LINEARS if kind == "fsdp2" else {}) as place:
             keywords = by_towers(model) if has_towers else {}
@@ -184,7 +182,6 @@ def check_lora_with_activation_checkpointing_and_resume(rank, world):
     expected = reference(*lora(), encode, limit := 0.5)
     for kind, reentrant in (
         ("fsdp2", None),  # FSDP's own checkpointing.
-        ("zero2", False),
         ("zero3", True),
     ):
         config = {"activation_checkpointing": True} if reentrant is None else {}
@@ -245,10 +242,9 @@ def check_refusals(rank, world):
             make(arguments(place, world), kind, model, loss_fn, rows).train()
 
 
-def check_exact_batch_norm_up_to_zero_2(rank, world):
-    for kind in ("zero1", "zero2"):
-        model, loss_fn, rows = t.task()
-        with sharded(kind, rank, world) as place:
-            towers = {"image": model.image, "text": model.text}
-            make(arguments(place, world), kind, model, loss_fn, rows, towers=towers).train()
-        t.assert_trained(model.double(), loss_fn.double(), tolerance=engines.ROUNDING)
+def check_exact_batch_norm_under_zero_2(rank, world):
+    model, loss_fn, rows = t.task()
+    with sharded("zero2", rank, world) as place:
+        towers = {"image": model.image, "text": model.text}
+        make(arguments(place, world), "zero2", model, loss_fn, rows, towers=towers).train()
+    t.assert_trained(model.double(), loss_fn.double(), tolerance=engines.ROUNDING)

@@ -24,7 +24,10 @@ ONLY_ON_TWO = [
     f"tests.integrations.checks_{part}"
     for part in ("grad_cache_ddp", "trainer_sharded", "sentences_sharded")
 ]
+# Across ranks, these losses add nothing to the checks of the ranking loss.
+ONLY_ON_ONE = "gist|cosent|matryoshka|splade|multi_vector"
 NAMES = [name for module in MODULES for name in find_checks(module)]
+ON_TWO = world.cases(2, *MODULES, *ONLY_ON_TWO, only=f"^check_(?!{ONLY_ON_ONE})")
 
 
 @pytest.fixture
@@ -39,7 +42,7 @@ def test_one_process(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("checks", "name"), world.cases(2, *MODULES, *ONLY_ON_TWO))
+@pytest.mark.parametrize(("checks", "name"), ON_TWO)
 def test_two_processes(checks, name):
     checks.assert_passes(name)
 

@@ -1,10 +1,13 @@
 import errno
 import gc
+import os
 import random
+import stat
 import subprocess
 import sys
 import tempfile
 import weakref
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +18,7 @@ import torch
 from gradcache._errors import StorageError, UsageError
 from gradcache._memory import limits
 from gradcache._memory.store import Stash
+from tests.support.measure import peak_bytes
 
 DTYPES = [torch.float64, torch.bfloat16, torch.float16, torch.bool, torch.complex64, torch.int8]
 
@@ -36,6 +40,12 @@ def stash(request, tmp_path):
 
 def block(size, value=1):
     return torch.full((size,), value, dtype=torch.uint8)
+
+
+
+
+
+
 
 
 def child(code, directory):
@@ -86,6 +96,18 @@ def test_only_small_views_are_copied():
     assert stash.put(x).load() is x
     assert stash.put(x[:1]).load().untyped_storage().nbytes() == 16
     assert stash.put(x[:1], compact=False).load().data_ptr() == x.data_ptr()
+
+
+
+
+
+
+
+
+
+
+
+
 
 
 def test_auto_spills_to_a_file_and_comes_back(monkeypatch, tmp_path):
@@ -140,6 +162,10 @@ def test_bad_places_are_refused(tmp_path):
         Stash(tmp_path)
 
 
+
+
+
+
 @pytest.mark.slow
 def test_a_real_limit_a_fork_and_a_kill(tmp_path):
     code = """
@@ -181,6 +207,8 @@ print(*(b - a for a, b in zip(before, measure())))
     assert result.returncode == 0, result.stderr
     resident, descriptors = map(int, result.stdout.split())
     assert resident < 16 * 2**20 and descriptors <= 96
+
+
 
 
 @pytest.fixture
@@ -226,3 +254,5 @@ def test_room_respects_control_groups(system):
     assert limits.memory_room() == 400
     system({"cgroup/memory/memory.usage_in_bytes": "900\n"})
     assert limits.memory_room() == 0
+
+

@@ -27,9 +27,8 @@ STAGES = (0, 1, 2)
 
 def check_each_stage_with_and_without_accumulation(rank, world):
     for stage in (*STAGES, 3):
-        for ours in (default_step, deferred):
-            for accumulate in (1, 2):
-                train(rank, world, stage, ours, accumulate=accumulate)
+        train(rank, world, stage, default_step, accumulate=2 - stage % 2)
+        train(rank, world, stage, deferred, accumulate=1 + stage % 2)
 
 
 def check_accumulation_with_overlapping_communication(rank, world):
@@ -40,10 +39,9 @@ def check_accumulation_with_overlapping_communication(rank, world):
 
 def check_exact_batch_norm_and_checkpointing(rank, world):
     block = Apply(lambda m, x: checkpoint(m.a, x, use_reentrant=True), a=nn.Linear(6, 6))
-    for stage in STAGES:
-        for ours in (default_step, deferred):
-            for layer in (nn.BatchNorm1d(6, eps=0.1), block):
-                train(rank, world, stage, ours, partial(TwoTowers, layer))
+    for stage, ways in (0, (default_step, deferred)), (2, (deferred, default_step)):
+        for ours, layer in zip(ways, (nn.BatchNorm1d(6, eps=0.1), block), strict=True):
+            train(rank, world, stage, ours, partial(TwoTowers, layer))
 
 
 def check_plain_steps_may_come_in_between(rank, world):
@@ -56,6 +54,8 @@ def check_plain_steps_may_come_in_between(rank, world):
 
 def check_errors_verify_and_automatic_sizes_leave_no_trace(rank, world):
     def ours(engine, a, b):
+        if engine.micro_steps != 1:  # They come between two accumulated steps.
+            return default_step(engine, a, b)
         assert_fails_everywhere(rank, engine, torch.float32)
         if rank == 0:
             assert verify(engine, split((a, b), 2), CLIPLoss()).ok

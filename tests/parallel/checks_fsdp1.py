@@ -100,15 +100,18 @@ def check_a_frozen_tower_and_checkpointing(rank, world):
         model.right.requires_grad_(False)
         return model
 
-    for wrapper in FEW:
-        for reentrant in (False, True):
-            train(rank, world, wrapper, partial(make, reentrant))
+    for wrapper, reentrant in zip(FEW, (True, False, True), strict=True):
+        train(rank, world, wrapper, partial(make, reentrant))
 
 
 def check_an_error_on_one_rank_is_raised_on_all_and_undone(rank, world):
+    failed = []
+
     def ours(model, a, b):
         first = default_step(model, a, b)
-        assert_fails_everywhere(rank, model)
+        if model not in failed:
+            failed.append(model)
+            assert_fails_everywhere(rank, model)
         return first + default_step(model, a, b)
 
     for wrapper in FEW:

@@ -1,7 +1,6 @@
 """One wrapper that goes through different kinds of iteration, and what lies outside it."""
 
 import copy
-import itertools
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -81,9 +80,11 @@ def assert_sequence(rank, world, kinds, dtype=torch.float64, tolerance=1e-9, **o
 
 
 def check_every_kind_of_iteration_may_start_or_follow_plain_ones(rank, world):
-    for kind, static, before in itertools.product(KINDS, (False, True), (0, 2)):
-        kinds = [*[plain_step] * before, kind, plain_step, plain_step, deferred, kind]
-        assert_sequence(rank, world, kinds, static_graph=static)
+    """A static graph learns from its first iteration, so each kind must come first once."""
+    for kind in KINDS[1:]:
+        assert_sequence(rank, world, [kind, plain_step, plain_step, kind], static_graph=True)
+    for static in (False, True):
+        assert_sequence(rank, world, [plain_step, *KINDS, plain_step], static_graph=static)
 
 
 def check_verify_in_float64_leaves_a_float32_wrapper_working(rank, world):

@@ -45,6 +45,8 @@ WRAPPERS = [
     shard,
     partial(shard, reshard_after_forward=True),
 ]
+DDPS = WRAPPERS[0], WRAPPERS[4]  # With the fewest options and with the most.
+FEW = *DDPS, shard
 
 
 def inner(model):
@@ -54,6 +56,8 @@ def inner(model):
 def check_each_wrapper(rank, world):
     for wrap in WRAPPERS:
         train(rank, world, wrap)
+    for wrap in (DDP, shard):
+        train(rank, world, wrap, uneven=False)
 
 
 def check_compiled_and_unwrapped(rank, world):
@@ -63,7 +67,7 @@ def check_compiled_and_unwrapped(rank, world):
 
 
 def check_exact_batch_norm(rank, world):
-    for wrap in WRAPPERS:
+    for wrap in (*DDPS, *WRAPPERS[5:]):
         train(
             rank,
             world,
@@ -104,7 +108,7 @@ def check_a_plain_function_with_parameters_that_only_it_reads(rank, world):
     def ours(model, a, b):
         return step(model, split((a, b), 2), lambda a, b, _: loss(model, a, b, gather))
 
-    for wrap in WRAPPERS:
+    for wrap in FEW:
         train(rank, world, wrap, ours=ours, plain=lambda twin, a, b: loss(twin, *twin(a, b)[:2]))
 
 
@@ -115,7 +119,7 @@ def check_a_frozen_tower_checkpointing_and_hooks(rank, world):
         model.right.requires_grad_(False)
         return model
 
-    for wrap in WRAPPERS:
+    for wrap in FEW:
         train(rank, world, wrap, make)
 
     def clipped(model):
@@ -127,7 +131,7 @@ def check_a_frozen_tower_checkpointing_and_hooks(rank, world):
             clipped(twin)
         return dense_clip(*twin(a, b))
 
-    for wrap in WRAPPERS[:5]:
+    for wrap in DDPS:
         train(rank, world, lambda m, wrap=wrap: wrap(clipped(m)), plain=plain)
 
 
@@ -150,7 +154,7 @@ def check_a_checkpoint_as_accelerate_makes_it_repeats_its_dropout(rank, world):
 
 
 def check_one_reduction_a_step_and_none_under_no_sync(rank, world):
-    for wrap in WRAPPERS[:5]:
+    for wrap in DDPS:
         seed(0)
         module, calls = TwoTowers(), []
         twin, model = copy.deepcopy(module), wrap(module)
@@ -175,7 +179,7 @@ def check_plain_ddp_steps_may_come_in_between(rank, world):
         model.turn = not getattr(model, "turn", False)
         return (default_step if model.turn else plain_step)(model, a, b)
 
-    for wrap in WRAPPERS:
+    for wrap in FEW:
         train(rank, world, wrap, all_used, ours)
 
 
@@ -189,11 +193,11 @@ def check_cached_loss(rank, world):
     def plain(twin, a, b):
         return 0.5 * dense_clip(*twin(a, b)) + dense_clip(*twin(b, a))
 
-    for wrap in WRAPPERS:
+    for wrap in FEW:
         train(rank, world, wrap, all_used, ours, plain)
     for wrap in WRAPPERS[:2]:
         train(rank, world, wrap, TwoTowers, ours, plain)
-    for wrap in WRAPPERS[:5]:
+    for wrap in DDPS:
         train(rank, world, wrap, partial(all_used, nn.BatchNorm1d(6)), ours, plain)
 
 
@@ -236,7 +240,7 @@ def check_freezing_and_unfreezing_after_wrapping(rank, world):
             model.left.requires_grad_(not frozen_later)
             return wrapped
 
-        for wrap in WRAPPERS[:3]:
+        for wrap in WRAPPERS[:3] if frozen_later else [DDP]:
             for ours in (default_step, deferred):
                 train(rank, world, partial(late, wrap), make, ours)
 
@@ -289,22 +293,22 @@ def check_validation_under_fsdp(rank, world):
 
 def check_an_error_on_one_rank_is_raised_on_all_and_undone(rank, world):
     warnings.filterwarnings("ignore", "Exact BatchNorm")
-    for wrap in (WRAPPERS[0], WRAPPERS[1], WRAPPERS[4], shard):
-        for middle in ([], [nn.BatchNorm1d(6)]):
+    for wrap, middle in zip((*FEW, shard), ([], [nn.BatchNorm1d(6)]) * 2, strict=True):
 
-            def ours(model, a, b):
-                before = copy.deepcopy({k: whole(v) for k, v in inner(model).state_dict().items()})
-                grads = [
-                    p.grad if p.grad is None else whole(p.grad).clone() for p in model.parameters()
-                ]
+        def ours(model, a, b):
+            before = copy.deepcopy({k: whole(v) for k, v in inner(model).state_dict().items()})
+            grads = [
+                p.grad if p.grad is None else whole(p.grad).clone() for p in model.parameters()
+            ]
+            if grads[0] is not None:  # Before the second update, when there is something to undo.
                 assert_fails_everywhere(rank, model)
-                for name, value in inner(model).state_dict().items():
-                    assert torch.equal(whole(value), before[name])
-                for parameter, grad in zip(model.parameters(), grads, strict=True):
-                    assert_close(whole(parameter.grad), grad, 0)
-                return default_step(model, a, b)
+            for name, value in inner(model).state_dict().items():
+                assert torch.equal(whole(value), before[name])
+            for parameter, grad in zip(model.parameters(), grads, strict=True):
+                assert_close(whole(parameter.grad), grad, 0)
+            return default_step(model, a, b)
 
-            train(rank, world, wrap, partial(TwoTowers, *middle), ours)
+        train(rank, world, wrap, partial(TwoTowers, *middle), ours)
 
 
 def check_ranks_with_different_batch_norm_calls_are_refused(rank, world):

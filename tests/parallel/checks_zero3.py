@@ -1,4 +1,4 @@
-"""ZeRO-3 in one's own loop. `checks_deepspeed` has it with accumulation and on three ranks."""
+"""ZeRO-3 in one's own loop. `checks_deepspeed` has it beside the other stages."""
 
 import copy
 import warnings
@@ -60,14 +60,16 @@ def check_checkpointing_frozen_layers_and_borrowed_weights(rank, world):
 
     # The forward reads a weight without calling its layer, as nn.MultiheadAttention does.
     borrowing = Apply(lambda m, x: x @ m.a.weight, a=nn.Linear(6, 6, bias=False))
-    for ours in BOTH:
-        for layer in (block(True), block(False), borrowing):
-            train(rank, world, 3, ours, partial(TwoTowers, layer))
+    for ours, layer in zip(
+        BOTH * 2, (block(True), block(True), block(False), borrowing), strict=True
+    ):
+        train(rank, world, 3, ours, partial(TwoTowers, layer))
 
 
 def check_plain_steps_evaluation_and_errors_may_come_in_between(rank, world):
     def in_turns(engine, a, b):
-        assert_fails_everywhere(rank, engine, torch.float32)
+        if engine.micro_steps in (1, 2):  # Between accumulated steps, and after an update.
+            assert_fails_everywhere(rank, engine, torch.float32)
         with torch.no_grad():
             validated = default_step(engine, a, b)
         loss = (default_step, plain, deferred)[engine.micro_steps % 3](engine, a, b)

@@ -8,11 +8,11 @@ from tests.support import world
 from tests.support.reference import coupled, data, mlp
 
 CHECKS = "tests.parallel.checks_"
-SHARING_PROCESSES = "sequences", "ddp", "outside", "hooked", "fsdp1"
-ON_THREE = {
-    "wrappers": "each_|compiled|exact_batch_norm|plain_function|one_reduction",
-    "fsdp1": "each_strategy",
-    "deepspeed": "each_stage",
+ON_TWO = "wrappers", "sequences", "ddp", "outside", "hooked", "fsdp1", "deepspeed", "zero3"
+ON_THREE = {  # Among three ranks, shards have unequal sizes.
+    "wrappers": "exact_batch_norm|plain_function",
+    "fsdp1": "one_wrapper_for_each_tower",
+    "zero3": "the_loss_reads_a_temperature",
 }
 
 
@@ -20,9 +20,7 @@ ON_THREE = {
 @pytest.mark.parametrize(
     ("checks", "name"),
     [
-        *world.cases(2, CHECKS + "wrappers"),
-        *world.cases(2, *(CHECKS + name for name in SHARING_PROCESSES)),
-        *world.cases(2, CHECKS + "deepspeed", CHECKS + "zero3"),
+        *world.cases(2, *(CHECKS + name for name in ON_TWO)),
         *world.cases(3, *(CHECKS + name for name in ON_THREE), only=[*ON_THREE.values()]),
     ],
 )

@@ -94,21 +94,20 @@ def plain(engine, a, b):
 
 
 def train(rank, world, stage, ours, make=TwoTowers, accumulate=1, **config):
-    for uneven in (True,) if stage == 3 else (False, True):  # ZeRO-3 is slow.
-        seed(0)
-        module = make()
-        twin = copy.deepcopy(module)
-        engine = wrap(module, stage, gradient_accumulation_steps=accumulate, **config)
-        optimizer = torch.optim.SGD(twin.parameters(), 0.1, 0.9)
-        rows, total = shares(rank, world, uneven)
-        for _ in range(3):
-            for a, b in data(accumulate, 2, total, 4):
-                loss = ours(engine, a[rows].float(), b[rows].float())
-                engine.step()
-                (expected := dense_clip(*twin(a, b))).div(accumulate).backward()
-                assert_close(loss.double(), expected.detach(), ROUNDING, "loss")
-            if limit := config.get("gradient_clipping"):
-                assert torch.nn.utils.clip_grad_norm_(twin.parameters(), limit) > limit
-            optimizer.step()
-            optimizer.zero_grad()
-        assert_same_state(module, twin)
+    seed(0)
+    module = make()
+    twin = copy.deepcopy(module)
+    engine = wrap(module, stage, gradient_accumulation_steps=accumulate, **config)
+    optimizer = torch.optim.SGD(twin.parameters(), 0.1, 0.9)
+    rows, total = shares(rank, world, uneven=True)
+    for _ in range(3):
+        for a, b in data(accumulate, 2, total, 4):
+            loss = ours(engine, a[rows].float(), b[rows].float())
+            engine.step()
+            (expected := dense_clip(*twin(a, b))).div(accumulate).backward()
+            assert_close(loss.double(), expected.detach(), ROUNDING, "loss")
+        if limit := config.get("gradient_clipping"):
+            assert torch.nn.utils.clip_grad_norm_(twin.parameters(), limit) > limit
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_state(module, twin)

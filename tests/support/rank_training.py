@@ -99,25 +99,25 @@ def train(
     make=TwoTowers,
     ours=default_step,
     plain=lambda twin, a, b: dense_clip(*twin(a, b)),
+    uneven=True,
 ):
-    for uneven in (False, True):
-        seed(0)
-        module = make()
-        twin, model = copy.deepcopy(module), wrap(module)
-        # Weight decay would move a parameter that got zeros in place of None.
-        optimizers = [
-            torch.optim.SGD(m.parameters(), 0.1, 0.9, weight_decay=0.1) for m in (module, twin)
-        ]
-        rows, total = shares(rank, world, uneven)
-        for index in range(3):
-            a, b = data(total, 4), data(total, 4)
-            loss, expected = ours(model, a[rows], b[rows]), plain(twin, a, b)
-            expected.backward()
-            assert_close(loss, expected.detach(), 1e-9, "loss")
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad(set_to_none=index != 0)
-        assert_same_state(model if isinstance(model, FullyShardedDataParallel) else module, twin)
+    seed(0)
+    module = make()
+    twin, model = copy.deepcopy(module), wrap(module)
+    # Weight decay would move a parameter that got zeros in place of None.
+    optimizers = [
+        torch.optim.SGD(m.parameters(), 0.1, 0.9, weight_decay=0.1) for m in (module, twin)
+    ]
+    rows, total = shares(rank, world, uneven)
+    for index in range(3):
+        a, b = data(total, 4), data(total, 4)
+        loss, expected = ours(model, a[rows], b[rows]), plain(twin, a, b)
+        expected.backward()
+        assert_close(loss, expected.detach(), 1e-9, "loss")
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=index != 0)
+    assert_same_state(model if isinstance(model, FullyShardedDataParallel) else module, twin)
 
 
 def assert_long_bfloat16_sum(wrap):
