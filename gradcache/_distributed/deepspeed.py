@@ -108,6 +108,7 @@ class Zero3(DeepSpeed):
         # DeepSpeed's list of the modules whose forward is running.
         self._running = sys.modules["deepspeed.runtime.zero.parameter_offload"].FWD_MODULE_STACK
         self._depth = len(self._running)
+        self._borrowed: dict[nn.Module, dict[int, Tensor]] = {}
         self._diversion = ExitStack()  # While it is open, gradients go to the sums.
         self._refuse_unsupported(pools_statistics)
 
@@ -165,6 +166,12 @@ class Zero3(DeepSpeed):
         """Forget a forward that was cut short, and free what a backward pass has left gathered."""
         del self._running[self._depth :]
         self._gatherer.release_backward_leftovers()
+        # DeepSpeed notes which other modules' weights a forward reads, and then expects those in
+        # every call. The step's rollbacks would take the notes out again.
+        for module in self._engine.module.modules():
+            notes = getattr(module, "_external_params", {})
+            self._borrowed.setdefault(module, {}).update(notes)
+            notes.update(self._borrowed[module])
 
     def before_loss(self) -> RefusingShards:
         """Gather the small parameters and the outermost module's, such as a temperature."""

@@ -158,6 +158,7 @@ def check_refusals(rank, world):
     for wrapper in WRAPPERS[::3]:
         model = wrapper(all_used())
         refused("Use `step`", model, call=cached_loss)
+        default_step(model, *batches[0])  # Now its inner units know that they are no roots.
         refused("a part of the wrapped model", model.module)
         refused("reads a parameter", model, lambda a, b, _, m=model: (a * m.log_scale.sum()).sum())
         inside = Apply(lambda m, _: refused("outermost wrapper", m.towers), towers=TwoTowers())

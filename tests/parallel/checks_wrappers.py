@@ -339,11 +339,12 @@ def check_the_audit_joins_stacked_views_and_refuses_mixing_under_each_wrapper(ra
             default_step(wrap(mixing), *data(2, 4 + 2 * rank, 4))
 
 
-def check_a_forward_that_communicates_is_not_audited(rank, world):
+def check_a_forward_that_communicates_cannot_be_audited(rank, world):
     def communicating(m, x):
         dist.all_reduce(torch.ones(1))
         return x
 
     model = DDP(all_used(Apply(communicating)))
-    with pytest.warns(UserWarning, match="communicates with other ranks"):
+    with pytest.raises(GradCacheError, match="communicates with other ranks"):
         default_step(model, *data(2, 4, 4))
+    step(model, split(tuple(data(2, 4, 4)), 2), CLIPLoss(), check=False)

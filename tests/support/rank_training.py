@@ -145,7 +145,7 @@ def faults(rank, dtype):
 
     a, b = data(2, 6, 4).to(dtype)
     yield "NaN", {"batches": split((a * (torch.nan if bad else 1), b), 2)}
-    yield "did not repeat", {"forward": drifting}
+    yield "not repeat its first pass", {"forward": drifting}
     yield "gradcache.split", {"batches": a if bad else split((a, b), 2)}
     yield "no micro-batches", {"batches": [] if bad else split((a, b), 2)}
     yield "rows", {"loss_fn": lambda a, b, scale: CLIPLoss()(a, b[bad:], scale)}
