@@ -91,6 +91,7 @@ class GradCache:
         get_rep = self.get_reps if self._overrides("get_reps") else self.get_rep_fn
         forwards = [partial(_encode, model, self.model_call, get_rep) for model in self.models]
         loss_fn = self.compute_loss if self._overrides("compute_loss") else self.loss_fn
+        _check_loss(loss_fn, len(modules), loss_kwargs)
         loss_fn = partial(loss_fn, **loss_kwargs) if loss_kwargs else loss_fn
         scaler = self.scaler if self.fp16 else None
         kinds = {x.device.type for m in modules for x in m.parameters()} if self.fp16 else ()
@@ -244,4 +245,16 @@ def _check_function(name: str, function: Any, *parameters: str) -> None:
         raise UsageError(
             f"`{name}` must be None or a function of ({', '.join(parameters)}), but is "
             f"{function!r:.60}."
+        )
+
+
+def _check_loss(loss_fn: Any, count: int, keywords: dict[str, Any]) -> None:
+    # A module with a `__call__` of its own may take other arguments than its `forward`.
+    if isinstance(loss_fn, nn.Module) and type(loss_fn).__call__ is not nn.Module.__call__:
+        return
+    if not accepts(loss_fn, [None] * count, keywords, inside=False):
+        raise UsageError(
+            f"`loss_fn` cannot take {count} representation(s) and the keywords {list(keywords)}. "
+            "It gets one positional argument for each encoder, and every keyword of the call "
+            "except `no_sync_except_last`. Change the loss or the call."
         )

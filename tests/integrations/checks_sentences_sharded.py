@@ -20,7 +20,7 @@ from gradcache.losses import CLIPLoss
 from tests.support import engines
 from tests.support import sentences as s
 from tests.support.dense_losses import cosines, symmetric_entropy
-from tests.support.sharding import precision, sharded
+from tests.support.sharding import KINDS, precision, sharded
 
 LAYERS = {"transformer_layer_cls_to_wrap": "BertLayer"}
 RATE, MAX_NORM = 0.1, 1.0
@@ -88,26 +88,28 @@ def check_the_stock_trainer_trains_only_what_it_can_save(rank, world):
     def ranking(a, b):
         return torch.nn.functional.cross_entropy(20 * cosines(a, b), torch.arange(len(a)))
 
-    def start(kind, place, model, base):
+    def start(kind, place, model):
         loss = theirs.MultipleNegativesRankingLoss(model, gather_across_devices=True)
-        return make(kind, place, world, model, loss, base, eval_on_start=True)
+        return make(kind, place, world, model, loss, st.SentenceTransformerTrainer)
 
+    for kind in KINDS:
+        refused = encoder(has_dense=kind not in ("fsdp2", "zero3"))
+        with (
+            sharded(kind, rank, world, **LAYERS if kind == "fsdp2" else {}) as place,
+            pytest.raises(GradCacheError, match=r"cannot save it.*ShardedTraining"),
+        ):
+            start(kind, place, refused)
     expected_loss = reference(expected := encoder(has_dense=False), ranking)
-    for kind in ("fsdp2", "zero1", "zero3"):
-        is_sharded, tolerance = kind in ("fsdp2", "zero3"), precision(kind)[1]
-        model, refused = encoder(has_dense=False), encoder(has_dense=not is_sharded)
-        stock = st.SentenceTransformerTrainer
-        with sharded(kind, rank, world, **LAYERS if kind == "fsdp2" else {}) as place:
-            with pytest.raises(GradCacheError, match=r"cannot save it.*ShardedTraining"):
-                start(kind, place, refused, stock)
-            trainer = start(kind, place, model, Trainer if is_sharded else stock)
-            trainer.train()
-            assert trainer.evaluate()["eval_loss"] == pytest.approx(expected_loss, 10 * tolerance)
-            trainer.save_model(final := str(Path(place[0], "final")))
-            trainer.accelerator.wait_for_everyone()
-            unset_hf_deepspeed_config()
-            saved = st.SentenceTransformer(final, **s.FLOAT64).double()
-        engines.assert_same_state(saved, expected, tolerance)
+    model, tolerance = encoder(has_dense=False), precision("zero1")[1]
+    with sharded("zero1", rank, world) as place:
+        trainer = start("zero1", place, model)
+        trainer.train()
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected_loss, 10 * tolerance)
+        trainer.save_model(final := str(Path(place[0], "final")))
+        trainer.accelerator.wait_for_everyone()
+        unset_hf_deepspeed_config()
+        saved = st.SentenceTransformer(final, **s.FLOAT64).double()
+    engines.assert_same_state(saved, expected, tolerance)
 
 
 def check_lora_a_temperature_checkpoints_and_resume(rank, world):

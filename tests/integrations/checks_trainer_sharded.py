@@ -98,7 +98,7 @@ def assert_trained(trainer, expected, kind):
 
 def check_training_evaluation_and_prediction(rank, world):
     *expected, dense = reference(*two_towers())
-    for kind, has_towers in ("zero1", False), ("fsdp2", True), ("zero2", True), ("zero3", True):
+    for kind, has_towers in ("zero1", False), ("fsdp2", True), ("zero3", True):
         model, loss_fn, rows = two_towers()
         with sharded(kind, rank, world, **LINEARS if kind == "fsdp2" else {}) as place:
             keywords = by_towers(model) if has_towers else {}

@@ -323,7 +323,7 @@ X = torch.ones(4, 4, dtype=torch.float64)
     [
         ({}, [X, X], {}, "1 encoder.* 2 input"),
         ({}, [], {}, "1 encoder.* 0 input"),
-        ({}, [X], {"reduction": "mean"}, "cannot take .*reduction"),
+        ({}, [X], {"reduction": "mean"}, r"cannot take .*\['reduction'\]"),
         ({}, [{"x": X}], {}, r"keywords \['x'\].* put it in a list"),
         ({}, [[X, X[:3]]], {}, "Pass a `split_input_fn.* sizes disagree"),
         ({}, [["some", "text"]], {}, "Pass a `split_input_fn"),

@@ -24,9 +24,13 @@ ONLY_ON_TWO = [
     f"tests.integrations.checks_{part}"
     for part in ("grad_cache_ddp", "trainer_sharded", "sentences_sharded")
 ]
-# Across ranks, these losses add nothing to the checks of the ranking loss.
-ONLY_ON_ONE = "gist|cosent|matryoshka|splade|multi_vector"
-NAMES = [name for module in MODULES for name in find_checks(module)]
+# Training a sentence transformer is slow, so each of those checks runs in one way only.
+ONLY_ON_ONE = "gist|cosent|matryoshka|splade|multi_vector|our_loss|resume_with"
+NAMES = [
+    name
+    for module in MODULES
+    for name in find_checks(module, ONLY_ON_ONE if module.endswith("sentences") else "")
+]
 ON_TWO = world.cases(2, *MODULES, *ONLY_ON_TWO, only=f"^check_(?!{ONLY_ON_ONE})")
 
 
