@@ -86,6 +86,9 @@ class CustomFunction:
     extra: tuple[Any, ...] = ()  # Arguments besides the recorded ones.
     outputs: list[int] = field(default_factory=list)
 
+    def __hash__(self) -> int:
+        return hash(self.cls)
+
     def __call__(self, *args: Any) -> list[Tensor]:
         results = self.cls.apply(*args, *self.extra)
         return [results[n] if isinstance(results, tuple) else results for n in self.outputs]

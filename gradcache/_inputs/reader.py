@@ -16,7 +16,7 @@ from gradcache._inputs import rows, subclasses
 from gradcache._inputs.collating import Collation, iterate
 from gradcache._inputs.loaders import unshared, without_refills
 from gradcache._inputs.packing import Origin, Packed, lost_order, origin_of, receive, untrimmed
-from gradcache._memory.files import Files, about_to_use, owner_of
+from gradcache._memory.files import Files, about_to_use, owner_of, trim_heap
 from gradcache._memory.store import Stash, Stored
 from gradcache._process import handle_interrupt
 from gradcache._random import RandomState
@@ -60,8 +60,8 @@ class MicroBatch:
 
     def load(self) -> list[Any]:
         """Its items, fetched from the stash if they wait there."""
-        if self.files:
-            about_to_use(4 * self.elements)
+        if self.files and about_to_use(4 * self.elements):
+            trim_heap()  # The model's copies of its inputs leave gaps in the heap too.
         if self._arrived is not None:
             items, self._arrived = self._arrived, None
             return items

@@ -153,6 +153,9 @@ class MicroBatches(list[Any]):
         if collation is not None:
             _collated[id(self)] = self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "files": None}  # A copy's tensors are in memory.
+
 
 _collated: WeakValueDictionary[int, MicroBatches] = WeakValueDictionary()  # Those that are alive.
 

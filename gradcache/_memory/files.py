@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakSet, ref
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -37,6 +38,7 @@ class Files:
     def __init__(self, directory: str | None = None) -> None:
         self.directory = directory
         self._latest: Callable[[], _File | None] = lambda: None
+        self._untrimmed = 0  # The bytes that it has handed out since the heap was last trimmed.
 
     def move_to(self, directory: str) -> None:
         if directory != self.directory:
@@ -47,6 +49,10 @@ class Files:
 
     def allocate(self, size: int) -> Tensor:
         """This many bytes. If the disk cannot take them, it raises an OSError."""
+        self._untrimmed += size
+        if self._untrimmed >= max(_MOST_RESIDENT, self.size() // 128):  # A trim walks all the heap.
+            self._untrimmed = 0
+            trim_heap()
         file = self._latest()
         if file is None or file.used + size > len(file):
             shared = max(_SMALLEST_FILE, self.size() // _GROWTH)
@@ -79,14 +85,26 @@ _open: WeakSet[_File] = WeakSet()
 _used = [0]  # Bytes since the last eviction.
 
 
-def about_to_use(size: int) -> None:
-    """Now and then, give up all resident pages. They come back when they are next touched."""
+def about_to_use(size: int) -> bool:
+    """Now and then, give up all resident pages, and say so. A touch brings one back."""
     _used[0] += size
-    if _used[0] >= _MOST_RESIDENT:
-        _used[0] = 0
-        for file in list(_open):
-            with suppress(AttributeError):  # Windows has no such call, and trims by itself.
-                file.madvise(mmap.MADV_DONTNEED)
+    if _used[0] < _MOST_RESIDENT:
+        return False
+    _used[0] = 0
+    for file in list(_open):
+        with suppress(AttributeError):  # Windows has no such call, and trims by itself.
+            file.madvise(mmap.MADV_DONTNEED)
+    return True
+
+
+def trim_heap() -> None:
+    """Have the C library return its free pages to the system. This changes none of its settings.
+
+    Small objects that outlive a large tensor settle beside its block. The next tensor of that size
+    needs a little more, for alignment, so the heap would grow by every tensor that went to a file.
+    """
+    with suppress(AttributeError):  # Not every C library can.
+        psutil.heap_trim()
 
 
 def owner_of(items: Iterable[Any]) -> Files | None:

@@ -64,7 +64,7 @@ def python_noise(_, x):
 
 
 def rare_noise(_, x):
-    return x * (1 + random.random()) if x[0, 0] > 0.5 else x
+    return torch.stack([row * (1 + random.random()) if row[0] > 0.8 else row for row in x])
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(0.3), Apply(python_noise), Apply(rare_noise)])

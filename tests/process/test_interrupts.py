@@ -19,6 +19,14 @@ from tests.support.routes import taking
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_terminal():
+    """A job in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 class Interrupt:
     """Sends SIGINT at the start of the n-th Python call. `places` lists where each call was made from."""
 

@@ -17,7 +17,7 @@ from transformers import Wav2Vec2Model
 
 import gradcache
 from gradcache import GradCacheError, GradCacheWarning, split
-from tests.project.manual import blocks_by_heading
+from tests.project.manual import blocks, blocks_by_heading
 from tests.support.measure import peak_bytes
 from tests.support.paths import ROOT
 from tests.support.reference import assert_same, seed
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("error::gradcache.GradCacheWarning")
 SECTIONS = blocks_by_heading(ROOT / "docs/recipes.md")
 VISION, VOLUMES = "Self-supervised vision", "3-D volumes with MONAI"
 GRAPHS, AUDIO = "Graphs with PyTorch Geometric", "Audio with wav2vec 2.0"
-CLASSIFIER, ACCUMULATION = "A plain classifier", "Is accumulation the same?"
+CLASSIFIER = "A plain classifier"
 SLIMMABLE = "A network that changes as it runs"
 
 
@@ -48,7 +48,7 @@ def set_up(heading):
     """The names that a recipe's first block defines. Every call gives equal models and data."""
     page = ModuleType("page")
     run(SECTIONS["Recipes"][0] + SECTIONS[VISION][0], page)
-    if heading in (ACCUMULATION, SLIMMABLE):
+    if heading == SLIMMABLE:
         for block in SECTIONS[CLASSIFIER]:
             run(block, page)
     run(SECTIONS[heading][0], page)
@@ -81,8 +81,6 @@ def gradient(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
-def assert_differ(model, twin):
-    assert (gradient(model) - gradient(twin)).norm() > 1e-3 * gradient(twin).norm()
 
 
 def without_batch_norm(page):
@@ -354,17 +352,52 @@ def test_padding_each_micro_batch_on_its_own(norm, is_exact):
     assert_same(model, twin)
 
 
-@pytest.mark.parametrize("heading", [CLASSIFIER, ACCUMULATION])
-def test_classifiers(heading):
-    page, twin = trained(heading), set_up(heading)
+
+
+
+
+def test_a_classifier():
+    page, twin = trained(CLASSIFIER), set_up(CLASSIFIER)
     F.cross_entropy(twin.model(twin.images), twin.labels).backward()
     assert_same(page.model, twin.model)
 
 
-def test_accumulation_differs_with_batch_norm():
-    page, twin = set_up(CLASSIFIER), trained(CLASSIFIER)
-    run(SECTIONS[ACCUMULATION][1], page)
-    assert_differ(page.model, twin.model)
+def info_nce(queries, candidates, answers):
+    return F.cross_entropy(F.normalize(queries) @ F.normalize(candidates).T / 0.05, answers)
+
+
+def test_several_passages_for_each_query():
+    page, twin = (make("Several passages for each query") for make in (trained, set_up))
+    info_nce(twin.model(twin.queries), twin.model(twin.passages), 3 * torch.arange(6)).backward()
+    assert_same(page.model, twin.model)
+
+
+def test_a_bank_of_negatives():
+    page, twin = (make("A bank of negatives") for make in (trained, set_up))
+
+    def loss_of(batch):
+        queries, passages = twin.model(batch)
+        candidates = torch.cat([passages, twin.bank])
+        twin.bank = candidates.detach()[:10]
+        return info_nce(queries, candidates, torch.arange(6))
+
+    assert_trains_like(page, twin, lambda: twin.pairs, loss_of)
+
+
+def test_the_loop_that_was_changed_from_accumulation():
+    (diff,) = blocks(ROOT / "docs/recipes.md", "diff")
+    views, weights = torch.randn(2, 16, 8), {}
+    for sign, size in (("+", 2), ("-", 2), ("whole", 8)):
+        page = set_up("A bank of negatives")
+        page.device, page.loader = "cpu", list(zip(*(x.split(size) for x in views), strict=True))
+        run("\n".join(line[1:] for line in diff.splitlines() if line[0] == sign), page)
+        for left, right in page.loader if sign == "whole" else ():
+            info_nce(page.model(left), page.model(right), torch.arange(8)).backward()
+            page.optimizer.step()
+            page.optimizer.zero_grad()
+        weights[sign] = page.model.weight
+    torch.testing.assert_close(weights["+"], weights["whole"], rtol=0, atol=1e-10)
+    assert not torch.allclose(weights["-"], weights["whole"])
 
 
 def test_a_slimmable_network():

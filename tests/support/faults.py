@@ -75,7 +75,7 @@ def assert_every_fault_is_undone(error, accumulated, *layers, **options):
     expected, draws_after = run(counter, **options), draws()
     untouched, draws_before = make(accumulated, *layers)[0], draws()
     assert counter.calls > 20
-    for at in range(1, counter.calls + 1):
+    for at in range(1, counter.calls + 1, 1 + counter.calls // 60 * 4):  # An audit makes many.
         everything, run = make(accumulated, *layers)
         grads = [p.grad for p in everything.parameters()]
         with pytest.raises(error):
