@@ -1,5 +1,6 @@
 """Tests that the gradient of a few samples in one call is the sum of their gradients in two."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from gradcache._audit import messages
 from gradcache._audit.comparison import Verdict
 from gradcache._audit.probe import Make, Probe
 from gradcache._audit.trials import Trial, has_shapes_for, is_blank
+from gradcache._cache.layout import Layout
 from gradcache._precision import distance
 
 _FEW_VALUES = 2**16  # A graph of this many values fits anywhere.
@@ -27,12 +29,15 @@ def gradient_fault(
     names = sorted(trial.whole.trainable & verdict.layouts.keys())
     if not names:
         return ""
-    if not (
-        trial.has_one_form and all(has_shapes_for(verdict.layouts[x][0], x, trial) for x in names)
-    ):
+    is_fit = all(has_shapes_for(verdict.layouts[name][0], name, trial) for name in names)
+    if not (is_fit and trial.has_one_form):
         return None
-    sample, shares = trial.sample, _shares(trial, verdict, names)
+    sample = trial.sample
     makers = partial(sample.piece, 0), partial(sample.piece, 1), partial(sample.whole, 0, 1)
+    for name in names:
+        if {layout.kind for layout in verdict.layouts[name]} == {"sum", "shared"}:
+            _tell_sum_from_constant(probe, makers, trial.whole.outputs[name], name, verdict)
+    shares = _shares(trial, verdict, names)
     is_small = sum(shape.numel() for shape in trial.whole.seen.shapes) <= _FEW_VALUES
     # A graph in float32 is twice as large, and would hold a copy of 16-bit weights.
     has_room = is_small or 2 * sum(sample.sizes) <= rows
@@ -71,6 +76,17 @@ def gradient_fault(
     is_shared = all(verdict.layouts[name][0].is_shared for name in names)
     is_telling = left.any() and right.any() and not all(is_blank(x, [trial]) for x in names)
     return "" if is_shared or is_telling else None
+
+
+def _tell_sum_from_constant(
+    probe: Probe, makers: Sequence[Make], output: Tensor, name: str, verdict: Verdict
+) -> None:
+    """An output of zero fits both, as a new bias does. Its gradient fits only one."""
+    grads = {name: torch.ones_like(output)}
+    left, right, whole = (probe.call(make, grads).gradient for make in makers)
+    if whole.any():
+        is_sum = distance(left + right, whole) < distance(left, whole)
+        verdict.layouts[name] = [Layout("sum" if is_sum else "shared")]
 
 
 def _shares(trial: Trial, verdict: Verdict, names: list[str]) -> tuple[Grads, Grads, Grads]:

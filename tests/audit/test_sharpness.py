@@ -9,7 +9,7 @@ from torch import nn
 
 from gradcache import GradCacheError, split, step
 from tests.support.auditing import assert_trains_alike, refused, two_ways
-from tests.support.reference import Apply, Calls, assert_in_order, coupled, data, mlp
+from tests.support.reference import assert_full_batch, Apply, Calls, assert_in_order, coupled, data, mlp
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -147,3 +147,24 @@ def test_the_audit_makes_under_one_percent_of_the_calls_of_1000_steps():
     extra = [count - min(counts) for count in counts]
     assert sum(map(bool, extra[11:])) >= 2
     assert sum(extra) < 0.01 * sum(counts)
+
+
+ZEROS = {
+    "a new bias": lambda m, z: m.bias,
+    "a logarithm of one": lambda m, z: m.scale.log(),
+    "a sum of terms that are zero": lambda m, z: (z * m.bias).sum()[None],
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("name", ZEROS)
+def test_the_gradient_tells_whether_an_output_of_zero_is_a_sum_or_a_constant(name, size, dtype):
+    def forward(model, x):
+        return (z := 100 * model.inner(x)), ZEROS[name](model, z)
+
+    weights = {"bias": nn.Parameter(torch.zeros(1)), "scale": nn.Parameter(torch.ones(1))}
+    model, x = Apply(forward, inner=mlp(), **weights).to(dtype), data(6, 4).to(dtype)
+    loss_fn = lambda z, zero: (z / 100 + zero).square().mean()  # noqa: E731
+    tolerance = 1e-10 if dtype == torch.float64 else 1e-5
+    assert_full_batch(model, x, size, loss_fn, tolerance=tolerance)
