@@ -3,10 +3,9 @@
 from gradcache.losses._base import ContrastiveLoss
 from gradcache.losses._family import CLIPLoss, DCLLoss, NTXentLoss, SupConLoss
 from gradcache.losses._infonce import InfoNCELoss
-from gradcache.losses._masked import masked_logsumexp, masked_mean
 from gradcache.losses._matryoshka import MatryoshkaLoss
 from gradcache.losses._maxsim import MaxSimLoss
-from gradcache.losses._pairs import Pairs
+from gradcache.losses._pairs import Pairs, masked_logsumexp, masked_mean
 from gradcache.losses._siglip import SigLIPLoss
 
 __all__ = [

@@ -1,8 +1,8 @@
 """The base class: subclasses write the mathematics, `contrast` does the rest."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any, final
 
 import torch
@@ -13,33 +13,19 @@ from gradcache._precision import without_autocast
 from gradcache._ranks.communicator import Communicator, SpansRanks
 from gradcache._ranks.gather import is_process_group
 from gradcache._ranks.span import spanned
+from gradcache.losses import _arguments as arguments
+from gradcache.losses import _chunks as chunks
+from gradcache.losses import _fused as fused
 from gradcache.losses import _ranks as ranks
-from gradcache.losses import _stripes as stripes
-from gradcache.losses._accuracy import open_tally, with_accuracy
-from gradcache.losses._batch import Batch, anchor_weights
+from gradcache.losses._arguments import Features, Keys
 from gradcache.losses._false_negatives import Margins, prepare_guide
-from gradcache.losses._features import (
-    Features,
-    check_vectors,
-    count_rows,
-    dot_products,
-    parts,
-    prepare,
-    score_dtype,
-)
-from gradcache.losses._fused import formulas
-from gradcache.losses._masked import masked_mean
-from gradcache.losses._pairs import Keys, Pairs, Term, match
-from gradcache.losses._temperature import (
-    MAX_SCALE,
-    from_logit_bias,
-    from_logit_scale,
-    positive_number,
-    running_batch,
-)
+from gradcache.losses._pairs import ANCHORS, CANDIDATES, NEGATIVES, Batch, Pairs, Term, masked_mean
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+MAX_SCALE = 100  # CLIP's bound on a learned 1 / temperature.
+_hits = chunks.PerLoss()  # Which anchors were right, over all of one call's uses of `contrast`.
 
 
 class ContrastiveLoss(nn.Module, SpansRanks):
@@ -75,7 +61,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
 
     log_scale: nn.Parameter | None
     _default_temperature = 0.07
-    _stripe = 256  # anchors scored at once, unless `tile_size` is given
+    _chunk_rows = 256  # Anchors that are scored at once, unless `tile_size` is given.
     # Private, because subclasses have attributes such as `margin` and `accuracy` of their own.
     _margins = Margins()
     _reports_accuracy = False
@@ -128,18 +114,19 @@ class ContrastiveLoss(nn.Module, SpansRanks):
     @property
     def temperature(self) -> Tensor:
         """A 0-d tensor. Inside a hook it is the call's: 1 / `logit_scale` if that was given."""
-        if (batch := running_batch(self)) is not None:
+        if (batch := chunks.running.get(self)) is not None:
             return batch.temperature
         if self.log_scale is None:
             return self._own_temperature(torch.float64, torch.device("cpu"))
-        return self._own_temperature(score_dtype([self.log_scale]), self.log_scale.device)
+        dtype = torch.promote_types(self.log_scale.dtype, torch.float32)
+        return self._own_temperature(dtype, self.log_scale.device)
 
     @temperature.setter
     def temperature(self, value: float) -> None:
         self._set_temperature(value)
 
     def _set_temperature(self, value: float) -> None:
-        value = positive_number(value, "temperature")
+        value = arguments.positive_number(value, "temperature")
         if self.log_scale is None:
             self._fixed_temperature = value  # not a buffer, which `.half()` would round
         elif value < 1 / MAX_SCALE:
@@ -150,13 +137,27 @@ class ContrastiveLoss(nn.Module, SpansRanks):
         else:
             nn.init.constant_(self.log_scale, -math.log(value))
 
+    @ranks.failing_together
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        group, call = self._communicator(), super().__call__
-        if self._reports_accuracy:
-            call = partial(with_accuracy, self, group, call)
-        if group is None:
-            return call(*args, **kwargs)
-        return ranks.on_all(group, call, *args, **kwargs)
+        call = self._with_accuracy if self._reports_accuracy else super().__call__
+        return call(*args, **kwargs)
+
+    def _with_accuracy(self, *args: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._with_accuracy)(*args, **kwargs)
+        with _hits.set(self, []) as hits:
+            value = super().__call__(*args, **kwargs)
+        if not hits or not isinstance(value, Tensor):
+            raise UsageError(
+                f"`accuracy=True` needs {type(self).__name__}.forward to call `self.contrast`, "
+                "which counts it, and to return one tensor. Do both, or leave the option out."
+            )
+        right, anchors = torch.cat(hits).sum(), sum(map(len, hits))
+        if (group := self._communicator()) is not None:
+            counts = group.meet("the accuracy", int(right), anchors)
+            right, anchors = right.fill_(sum(n for n, _ in counts)), sum(n for _, n in counts)
+        dtype = torch.promote_types(value.dtype, torch.float32)
+        return value, {"accuracy": right.to(dtype) / max(anchors, 1)}
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Hook: say what is compared with what, by calling `contrast`. By default it is that."""
@@ -164,8 +165,8 @@ class ContrastiveLoss(nn.Module, SpansRanks):
 
     def similarity(self, anchors: Any, candidates: Any) -> Tensor:
         """Hook: `[len(anchors), len(candidates)]` scores, each a function of its own two rows."""
-        check_vectors(anchors, candidates)
-        return dot_products(anchors, candidates)
+        arguments.check_vectors(anchors, candidates)
+        return anchors @ candidates.T
 
     def anchor_loss(self, scores: Tensor, pairs: Pairs) -> Tensor:
         """Hook: `[rows]` losses from `[rows, candidates]` scores, not yet divided by temperature.
@@ -214,51 +215,40 @@ class ContrastiveLoss(nn.Module, SpansRanks):
             logit_scale: Replaces 1 / temperature for this call.
             logit_bias: Replaces the bias of a loss that has one.
         """
-        group = self._communicator()
-        rows = count_rows(anchors, "anchors")
-        device = parts(anchors)[0].device
-        matching = match(
-            rows,
-            None if candidates is None else count_rows(candidates, "candidates"),
-            extra=None if negatives is None else count_rows(negatives, "negatives"),
-            views=views,
-            labels=labels,
-            ids=ids,
-            extra_ids=negative_ids,
-            further_terms=self._further_terms,
-            device=device,
-            may_be_empty=group is not None,
-        )
-        sides = anchors, candidates, negatives
-        dtype = score_dtype(side for side in sides if side is not None)
-        if weights is not None:
-            weights = anchor_weights(weights, matching, symmetric).to(device, dtype)
+        given = {ANCHORS: anchors, CANDIDATES: candidates, NEGATIVES: negatives}
+        given = {n: side for n, side in given.items() if side is not None or n == ANCHORS}
+        rows = {n: arguments.count_rows(side, ranks.SIDES[n]) for n, side in given.items()}
+        embeddings = [arguments.parts(side)[0] for side in given.values()]
         # Half-precision cosines are too coarse: at a scale of 100, bf16 logits are off by 0.2.
-        with without_autocast(device.type):
+        dtype = reduce(torch.promote_types, (x.dtype for x in embeddings), torch.float32)
+        with without_autocast(embeddings[0].device.type):
+            sides = {n: arguments.prepare(side, dtype, self.normalize) for n, side in given.items()}
+            like = arguments.parts(sides[ANCHORS])[0]
             if logit_scale is None:
-                temperature = self._own_temperature(dtype, device)
+                temperature = self._own_temperature(dtype, like.device)
             else:
-                temperature = from_logit_scale(logit_scale, dtype, device)
-            if logit_bias is None:
-                logit_bias = self._own_bias(logit_scale is not None)
-            bias = None if logit_bias is None else from_logit_bias(logit_bias, dtype, device)
-            anchors = prepare(anchors, dtype, self.normalize)
-            candidates = None if candidates is None else prepare(candidates, dtype, self.normalize)
-            negatives = None if negatives is None else prepare(negatives, dtype, self.normalize)
-
+                temperature = arguments.scalar(logit_scale, "logit_scale", like).reciprocal()
+            bias = self._own_bias(logit_scale is not None) if logit_bias is None else logit_bias
+            guides = {} if guide is None else prepare_guide(guide, sides)
+            terms = [(ANCHORS, CANDIDATES), (ANCHORS, NEGATIVES), *self._further_terms]
+            order = ANCHORS, ANCHORS if candidates is None else CANDIDATES, NEGATIVES
             batch = Batch(
-                anchors,
-                candidates,
-                negatives,
-                matching,
-                symmetric,
-                temperature,
-                bias,
-                self.tile_size,
-                weights,
-                None if guide is None else prepare_guide(guide, sides, dtype),
-                self._margins,
+                sides=[sides.get(n) for n in order],
+                counts=[[rows.get(n, 0)] for n in order],
+                within=candidates is None,
+                views=views,
+                terms=[term for term in terms if negatives is not None or NEGATIVES not in term],
+                symmetric=symmetric,
+                temperature=temperature,
+                bias=None if bias is None else arguments.scalar(bias, "logit_bias", like),
+                margins=self._margins,
+                guide=[guides.get(n) for n in order],
+                tile_size=self.tile_size,
+                group=(group := self._communicator()),
             )
+            batch.match(labels, ids, negative_ids)
+            if weights is not None:
+                batch.weigh(weights)
             return self._mean(batch) if group is None else ranks.mean(group, batch, self._mean)
 
     def extra_repr(self) -> str:
@@ -278,24 +268,20 @@ class ContrastiveLoss(nn.Module, SpansRanks):
         # that function eagerly, and still compile this one.
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._mean)(batch)
-        formula = FORMULAS.get(getattr(self.anchor_loss, "__func__", None))
-        tally = open_tally(self)
-        if formula is None or not self._scores_as_built_in():
-            return stripes.mean(self, batch, tally, foreign=True)
-        for side in (batch.candidates, batch.negatives):
-            check_vectors(batch.anchors, batch.anchors if side is None else side)
-        loss = formula(batch) if batch.can_be_fused else None
-        if loss is None:
-            return stripes.mean(self, batch, tally, foreign=False)
-        if tally is not None:
-            stripes.count_hits(self, batch, tally)
+        formula, scorer = FORMULAS.get(_function(self.anchor_loss)), self._scorer()
+        hits = _hits.get(self)
+        if formula is None or scorer is None:
+            return chunks.mean(self, batch, hits, are_built_in=False)
+        if (loss := fused.mean(self, batch, formula, scorer)) is None:
+            return chunks.mean(self, batch, hits, are_built_in=True)
+        if hits is not None:
+            chunks.count_hits(self, batch, hits)
         return loss
 
-    def _scores_as_built_in(self) -> bool:
-        return (
-            getattr(self.similarity, "__func__", None) is _SIMILARITY
-            and type(self).temperature is ContrastiveLoss.temperature
-        )
+    def _scorer(self) -> fused.Scorer | None:
+        """None if a subclass has changed how logits are made."""
+        is_own = type(self).temperature is ContrastiveLoss.temperature
+        return SCORERS.get(_function(self.similarity)) if is_own else None
 
     def _own_bias(self, has_logit_scale: bool) -> Tensor | float | None:
         return None
@@ -309,8 +295,10 @@ class ContrastiveLoss(nn.Module, SpansRanks):
         return log_scale.to(device, dtype).where(inside.to(device), math.log(MAX_SCALE)).neg().exp()
 
 
-_SIMILARITY = ContrastiveLoss.similarity
-# The fused equivalent of each built-in `anchor_loss`. An override is not here, so is never fused.
-FORMULAS: dict[object, Callable[[Batch], Tensor | None]] = {
-    ContrastiveLoss.anchor_loss: formulas.cross_entropy
-}
+def _function(method: object) -> object:
+    return getattr(method, "__func__", None)
+
+
+# The fused equivalent of each built-in hook. An override is not here, so it is never fused.
+FORMULAS: dict[object, fused.Formula] = {ContrastiveLoss.anchor_loss: "cross-entropy"}
+SCORERS: dict[object, fused.Scorer] = {ContrastiveLoss.similarity: fused.dot_products}

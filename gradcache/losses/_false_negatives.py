@@ -11,15 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gradcache._errors import UsageError
-from gradcache.losses._features import Features, describe, parts
-from gradcache.losses._masked import masked_max
-
-# A guide model's unit vectors for the anchors, the candidates and the negatives that a call has.
-Guide = tuple[Tensor | None, ...]
+from gradcache.losses._arguments import describe, join_columns, parts
 
 
 @dataclass(frozen=True)
-class Margins:
+class Margins:  # Pickled losses name this class and its module.
     """How far below its best positive an anchor's negatives must score. None sets no limit."""
 
     absolute: float | None = None
@@ -37,40 +33,50 @@ class Margins:
     def __bool__(self) -> bool:
         return self.absolute is not None or self.relative is not None
 
-    def exceeded(self, scores: Tensor, positive: Tensor) -> Tensor:
-        """True where a score breaks either margin; without one, where it beats the positive."""
-        scores = scores.detach()
-        best = masked_max(scores, positive)[:, None]
+    def limit(self, best: Tensor) -> Tensor:
+        """`[rows, 1]`, the highest score that keeps both margins; without one, `best` itself."""
         limits = [] if self else [best]
         if self.absolute is not None:
             limits.append(best - self.absolute)
         if self.relative is not None:
             limits.append(best - self.relative * best.abs())
-        return scores > torch.stack(limits).amin(0)
+        return torch.stack(limits, dim=1).amin(1, keepdim=True)
 
 
-def guide_columns(guide: Any, count: int) -> Sequence[Any]:
-    """`guide` as one entry for each of the loss's `count` columns of embeddings."""
-    columns = parts(guide)
-    if len(columns) != count:
+def join_guide(guide: Any, rows: Sequence[torch.Size], queries: int) -> Sequence[Tensor] | None:
+    """The guide's queries and positives, and its negatives in the order of the joined ones."""
+    if guide is None or not rows:
+        return guide
+    columns = _columns(guide, 2 + len(rows))[2:]
+    shapes = [x.shape[:-1] if isinstance(x, Tensor) else None for x in columns]
+    if shapes != list(rows) or len({x.shape[-1] for x in columns}) > 1:
         raise UsageError(
-            f"The loss got {count} column(s) of embeddings, but `guide` has {len(columns)}. Pass "
-            "a tuple with the guide model's embeddings of each column, in the same order."
+            "`guide` must have vectors of one width for the negatives, whose columns have "
+            f"{[list(shape) for shape in rows]} rows, but got {describe(*columns)}."
         )
-    return columns
+    return *guide[:2], join_columns(columns, rows, queries)
 
 
-def prepare_guide(guide: Any, sides: Sequence[Features | None], dtype: torch.dtype) -> Guide:
-    """Check the guide's embeddings against the model's, and scale them to unit length."""
-    embeddings = [parts(side)[0] for side in sides if side is not None]
-    columns = guide_columns(guide, len(embeddings))
+def prepare_guide(guide: Any, sides: dict[int, Any]) -> dict[int, Tensor]:
+    """The guide's unit vectors for each of `sides`."""
+    embeddings = [parts(side)[0] for side in sides.values()]
+    columns = _columns(guide, len(embeddings))
     for column, own in zip(columns, embeddings, strict=True):
         is_matrix = isinstance(column, Tensor) and column.ndim == 2 and column.is_floating_point()
         if not is_matrix or column.shape != (len(own), columns[0].shape[1]):
             raise UsageError(
                 f"`guide` must hold floating-point [rows, width] tensors of one width, with "
-                f"{[len(x) for x in embeddings]} rows, but got {', '.join(map(describe, columns))}"
-                ". Embed the same samples with the guide model, one vector for each."
+                f"{[len(x) for x in embeddings]} rows, but got {describe(*columns)}. Embed the "
+                "same samples with the guide model, one vector for each."
             )
-    units = (F.normalize(x.detach().to(embeddings[0].device, dtype), dim=1) for x in columns)
-    return tuple(None if side is None else next(units) for side in sides)
+    units = (F.normalize(x.detach().to(embeddings[0]), dim=1) for x in columns)
+    return dict(zip(sides, units, strict=True))
+
+
+def _columns(guide: Any, count: int) -> Sequence[Any]:
+    if len(columns := parts(guide)) != count:
+        raise UsageError(
+            f"The loss got {count} column(s) of embeddings, but `guide` has {len(columns)}. Pass "
+            "a tuple with the guide model's embeddings of each column, in the same order."
+        )
+    return columns

@@ -5,23 +5,25 @@ from einops import rearrange
 from torch import Tensor
 
 from gradcache._errors import UsageError
+from gradcache.losses._arguments import describe
 from gradcache.losses._base import FORMULAS, ContrastiveLoss
-from gradcache.losses._features import describe
-from gradcache.losses._fused import formulas
 from gradcache.losses._infonce import InfoNCELoss  # noqa: F401 (older pickles look for it here)
-from gradcache.losses._masked import masked_logsumexp, masked_mean
-from gradcache.losses._pairs import Pairs
+from gradcache.losses._pairs import Pairs, masked_logsumexp, masked_mean
 
 
 class CLIPLoss(ContrastiveLoss):
     """The symmetric cross-entropy of CLIP (Radford et al., 2021): the mean of both directions.
 
-    Row i of the images matches row i of the texts. `logit_scale` is the multiplier itself, as
-    open_clip's models return it. Some return a `logit_bias` too, which cancels in a softmax. Pairs
-    with equal `ids` are not each other's negatives.
+    The options are those of `ContrastiveLoss`, and the default temperature is 0.07.
 
     >>> CLIPLoss(temperature=1.0)(torch.eye(2), torch.eye(2))
     tensor(0.3133)
+
+    Call args:
+        image_features, text_features: `[N, D]` each. Row i matches row i.
+        logit_scale: The multiplier itself, as open_clip's models return it.
+        logit_bias: Some of those models return one. It cancels in a softmax.
+        ids, weights: As in `contrast`.
     """
 
     def forward(
@@ -47,11 +49,15 @@ class CLIPLoss(ContrastiveLoss):
 class NTXentLoss(ContrastiveLoss):
     """The loss of SimCLR (Chen et al., 2020), averaged over every row of every view.
 
-    Row i of each view shows sample i. With more than two views an anchor's loss is the mean over
-    its positives. Samples with equal `ids` are not each other's negatives.
+    The options are those of `ContrastiveLoss`, and the default temperature is 0.5.
 
     >>> NTXentLoss(temperature=1.0)(torch.eye(2), torch.eye(2))
     tensor(0.5514)
+
+    Call args:
+        views: Two or more `[N, D]` tensors, whose rows i show sample i. With more than two, an
+            anchor's loss is the mean over its positives.
+        ids, weights, logit_scale: As in `contrast`.
     """
 
     _default_temperature = 0.5
@@ -69,7 +75,7 @@ class NTXentLoss(ContrastiveLoss):
         ):
             raise UsageError(
                 f"{type(self).__name__} takes two or more views of the same shape [rows, width], "
-                f"but got {', '.join(map(describe, views)) or 'none'}. Call it as "
+                f"but got {describe(*views)}. Call it as "
                 "`loss(view_a, view_b)`, where row i of each view shows sample i."
             )
         return self.contrast(
@@ -80,7 +86,8 @@ class NTXentLoss(ContrastiveLoss):
 class DCLLoss(NTXentLoss):
     """Decoupled contrastive learning (Yeh et al., 2022): NT-Xent without positives in the sum.
 
-    The mean over every row of every view. An anchor without negatives keeps its positive term.
+    It takes the options and call arguments of `NTXentLoss`, and the default temperature is 0.1.
+    An anchor without negatives keeps its positive term.
 
     >>> DCLLoss(temperature=1.0)(torch.eye(2), torch.eye(2))
     tensor(-0.3069)
@@ -93,17 +100,21 @@ class DCLLoss(NTXentLoss):
         return masked_logsumexp(logits, pairs.negative) - masked_mean(logits, pairs.positive)
 
 
-FORMULAS[DCLLoss.anchor_loss] = formulas.decoupled
+FORMULAS[DCLLoss.anchor_loss] = "decoupled"
 
 
 class SupConLoss(ContrastiveLoss):
     """Supervised contrastive learning (Khosla et al., 2020), with the sum outside the logarithm.
 
-    `embeddings` is `[N, D]` or `[N, views, D]`, and `labels` is `[N]`. The mean is over the anchors
-    that have a positive. Samples with equal `ids` are not each other's negatives.
+    The options are those of `ContrastiveLoss`, and the default temperature is 0.1.
 
     >>> SupConLoss(temperature=1.0)(torch.eye(3), torch.tensor([0, 0, 1]))
     tensor(0.6931)
+
+    Call args:
+        embeddings: `[N, D]` or `[N, views, D]`.
+        labels: `[N]` integers. Equal labels match, and the mean is over the anchors with a match.
+        ids, weights, logit_scale: As in `contrast`.
     """
 
     _default_temperature = 0.1

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from gradcache._errors import UsageError
-from gradcache.losses import _columns as columns
+from gradcache.losses._arguments import count_rows, describe, join_columns, join_ids
 from gradcache.losses._base import ContrastiveLoss
-from gradcache.losses._features import count_rows, describe
+from gradcache.losses._false_negatives import join_guide
+from gradcache.losses._fused import dot_products
 from gradcache.losses._pairs import ANCHORS, CANDIDATES, NEGATIVES, Term
 
 if TYPE_CHECKING:
@@ -27,9 +28,7 @@ _DIRECTIONS: dict[str, list[Term]] = {
 class InfoNCELoss(ContrastiveLoss):
     """Cross-entropy from each query to all passages, as in DPR (Karpukhin et al., 2020): the mean.
 
-    Row i of `positive` matches row i of `query`. Negatives are one `[M, D]` tensor, or any number
-    of columns, each `[N, D]` or `[N, K, D]`; either way every query meets all of them.
-    `negative_ids` has a tensor for each column of negatives, and `guide` for each column of all.
+    The options are those of `ContrastiveLoss`, and the default temperature is 0.05.
 
     >>> import torch
     >>> InfoNCELoss(temperature=1.0)(torch.eye(2), torch.eye(2), -torch.eye(2))
@@ -39,6 +38,14 @@ class InfoNCELoss(ContrastiveLoss):
         symmetric: Average with the cross-entropy from each positive to all queries.
         directions: Which scores share a query's softmax. "query_to_doc" is required. The others
             are "query_to_query", "doc_to_query", "doc_to_doc" and "positive_to_positive".
+
+    Call args:
+        query, positive: `[N, D]` each. Row i matches row i.
+        negatives, more_negatives: One `[M, D]` tensor, or any number of columns, each `[N, D]` or
+            `[N, K, D]`. Either way, every query meets all of them.
+        negative_ids: A tensor of ids for each column of negatives.
+        guide: A guide model's embeddings of each column, from the queries on.
+        ids, weights, logit_scale: As in `contrast`.
     """
 
     _default_temperature = 0.05
@@ -88,21 +95,22 @@ class InfoNCELoss(ContrastiveLoss):
         guide: Sequence[Tensor] | None = None,
         logit_scale: Tensor | float | None = None,
     ) -> Tensor:
-        mined, rows = columns.given(negatives, more_negatives), []
+        mined, rows = [x for x in (negatives, *more_negatives) if x is not None], []
+        queries = count_rows(query, "queries")
         is_plain = isinstance(negatives, Tensor) and negatives.ndim in (2, 3)
         # A subclass's `similarity` may take one set of negatives in a form of its own.
-        if mined and (is_plain or more_negatives or self._scores_as_built_in()):
-            self._check_negatives(mined, count_rows(query, "queries"))
+        if mined and (is_plain or more_negatives or self._scorer() is dot_products):
+            self._check_negatives(mined, queries)
             rows = [column.shape[:-1] for column in mined]
-            negatives = columns.join(mined, rows)
+            negatives = join_columns(mined, rows, queries)
         return self.contrast(
             query,
             positive,
             negatives=negatives,
             ids=ids,
-            negative_ids=columns.join_ids(negative_ids, rows),
+            negative_ids=join_ids(negative_ids, rows, queries),
             weights=weights,
-            guide=columns.join_guide(guide, rows),
+            guide=join_guide(guide, rows, queries),
             symmetric=self._symmetric,
             logit_scale=logit_scale,
         )
@@ -112,12 +120,11 @@ class InfoNCELoss(ContrastiveLoss):
         if not are_vectors or len({x.shape[-1] for x in mined}) > 1:
             raise UsageError(
                 "Each column of negatives must be [queries, width] or [queries, K, width], all of "
-                f"one width, but got {', '.join(map(describe, mined))}. Call `loss(queries, "
+                f"one width, but got {describe(*mined)}. Call `loss(queries, "
                 "positives, *negatives)`, and pass `ids`, `weights` or `logit_scale` by keyword."
             )
-        if len(mined) > 1 or mined[0].ndim == 3:
-            columns.require_rows(mined, queries)
-        elif (CANDIDATES, NEGATIVES) in self._further_terms and len(mined[0]) not in (0, queries):
+        is_pool = len(mined) == 1 and mined[0].ndim == 2 and len(mined[0]) not in (0, queries)
+        if is_pool and (CANDIDATES, NEGATIVES) in self._further_terms:
             raise UsageError(
                 '"doc_to_doc" leaves out the negatives of a positive\'s own query, but '
                 f"{len(mined[0])} negatives for {queries} queries do not say whose they are. Pass "

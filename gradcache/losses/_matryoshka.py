@@ -14,15 +14,18 @@ from gradcache.losses._ranks import failing_together
 class MatryoshkaLoss(nn.Module, SpansRanks):
     """Matryoshka representation learning (Kusupati et al., 2022): a weighted sum over prefixes.
 
-    Called like `loss`, which gets the first `dim` features of every embedding, for each of `dims`.
-    Embeddings are the floating-point arguments that have two or more dimensions and the width of
-    the first such argument; in a tuple such as `(tokens, mask)`, only the first member. The
-    keyword `guide` is passed on whole. If `loss` returns `(loss, metrics)`, so does this, with the
-    metrics of the widest prefix.
+    Call it like `loss`. It cuts the floating-point arguments that have two or more dimensions and
+    the width of the first such argument, but not `guide`; in a tuple such as `(tokens, mask)`, only
+    the first member. If `loss` returns metrics too, so does this: those of the widest prefix.
 
     >>> from gradcache.losses import CLIPLoss
     >>> MatryoshkaLoss(CLIPLoss(temperature=1.0), dims=[2, 4])(torch.eye(2, 4), torch.eye(2, 4))
     tensor(0.6265)
+
+    Args:
+        loss: Any loss module or function.
+        dims: The widths of the prefixes. `loss` gets the first `dim` features, for each of them.
+        weights: One factor for each of `dims`. By default they are all 1.
     """
 
     def __init__(

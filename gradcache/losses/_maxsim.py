@@ -1,39 +1,45 @@
 """Late interaction: scores from token embeddings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding, pad
 
 from gradcache._errors import UsageError
-from gradcache.losses import _columns as columns
-from gradcache.losses._base import ContrastiveLoss
-from gradcache.losses._features import describe, dot_products, parts
+from gradcache.losses._arguments import check_widths, describe, join_columns, join_ids, parts
+from gradcache.losses._base import SCORERS, ContrastiveLoss
+from gradcache.losses._false_negatives import join_guide
+from gradcache.losses._tiles import spans
 
 Tokens = tuple[Tensor, Tensor]  # [rows, length, width] embeddings and their [rows, length] mask.
 
-_TOKEN_PAIRS = 2**21  # Token-by-token scores that exist at once: they fit a CPU's cache.
-_TOKEN_PAIRS_ON_DEVICE = 2**26  # There, launches cost more.
+_NUMBERS = 2**19  # The size of a temporary tensor. It fits a CPU's cache.
+_NUMBERS_ON_DEVICE = 2**26  # There, launches cost more.
 
 
 class MaxSimLoss(ContrastiveLoss):
     """InfoNCE over the scores of ColBERT (Khattab and Zaharia, 2020): the mean over queries.
 
     A score is the sum, over a query's tokens, of each one's best cosine with a document's tokens.
-    Each side is `(tokens, mask)`, where the mask is nonzero for real tokens. Row i of the queries
-    matches row i of the documents. A query or document without real tokens scores 0.
-    Negatives, their ids and a guide (one vector for each text) are given as to `InfoNCELoss`.
+    The options are those of `ContrastiveLoss`, and the default temperature is 1.0.
 
     >>> side = torch.eye(4).view(2, 2, 4), torch.ones(2, 2)
     >>> MaxSimLoss()(side, side)
     tensor(0.1269)
+
+    Call args:
+        queries, documents: `(tokens, mask)` each: `[N, length, D]`, and `[N, length]` that is
+            nonzero for real tokens. Row i matches row i. A row without real tokens scores 0.
+        negatives, more_negatives: Any number of columns of further documents.
+        negative_ids, guide: As for `InfoNCELoss`. A guide has one vector for each text.
+        ids, weights, logit_scale: As in `contrast`.
     """
 
     _default_temperature = 1.0
-    _stripe = 32
+    _chunk_rows = 32
 
     def forward(
         self,
@@ -48,55 +54,94 @@ class MaxSimLoss(ContrastiveLoss):
         logit_scale: Tensor | float | None = None,
     ) -> Tensor:
         queries, documents = _checked(queries, "queries"), _checked(documents, "documents")
-        mined = [_checked(side, "negatives") for side in columns.given(negatives, more_negatives)]
-        rows = [mask.shape[:1] for _, mask in mined]
+        mined = [_checked(x, "negatives") for x in (negatives, *more_negatives) if x is not None]
+        rows, count = [mask.shape[:1] for _, mask in mined], len(queries[0])
+        check_widths(*(tokens for tokens, _ in (queries, documents, *mined)))
         return self.contrast(
             queries,
             documents,
-            negatives=_joined(mined, rows, queries) if mined else None,
+            negatives=_joined(mined, rows, count) if mined else None,
             ids=ids,
-            negative_ids=columns.join_ids(negative_ids, rows),
+            negative_ids=join_ids(negative_ids, rows, count),
             weights=weights,
-            guide=columns.join_guide(guide, rows),
+            guide=join_guide(guide, rows, count),
             logit_scale=logit_scale,
         )
 
     def similarity(self, anchors: Any, candidates: Any) -> Tensor:
-        (queries, query_mask), (documents, document_mask) = anchors, candidates
-        _require_one_width(queries, documents)
-        tokens = rearrange(queries, "query token width -> (query token) width")
-        pairs = _TOKEN_PAIRS if tokens.is_cpu else _TOKEN_PAIRS_ON_DEVICE
-        size = max(1, pairs // max(1, len(tokens) * documents.shape[1]))
-        scores = []
-        for block, mask in zip(documents.split(size), document_mask.split(size), strict=True):
-            dots = dot_products(tokens, block.flatten(0, 1)).masked_fill_(
-                ~mask.flatten(), -torch.inf
-            )
-            # `max` keeps only its indices for the backward pass, where `amax` keeps all the dots.
-            best = dots.view(*query_mask.shape, *mask.shape).max(dim=3).values
-            scores.append(best.where(query_mask[:, :, None] & mask.any(dim=1), 0).sum(dim=1))
-        return torch.cat(scores, dim=1)
+        return _Scores.apply(*anchors, *candidates)
 
 
-def _require_one_width(queries: Tensor, documents: Tensor) -> None:
-    if queries.shape[2] != documents.shape[2]:
-        raise UsageError(
-            f"The token embeddings have widths {queries.shape[2]} and {documents.shape[2]}. "
-            "Project them to the same width."
-        )
+def _best_matches(queries: Tokens, documents: Tokens) -> tuple[Tensor, Tensor]:
+    """The scores, and `[documents, query tokens]` positions of each token's best match."""
+    (tokens, query_mask), (others, mask) = queries, documents
+    check_widths(tokens, others)
+    tokens, length = tokens.flatten(0, 1), others.shape[1]
+    best = tokens.new_empty(len(others), len(tokens))
+    index = torch.empty_like(best, dtype=torch.long)
+    padding = torch.zeros_like(mask, dtype=tokens.dtype).masked_fill_(~mask, -torch.inf)
+    for block in _blocks(others, len(tokens) * length):
+        dots = torch.addmm(padding[block].flatten(), tokens, others[block].flatten(0, 1).T)
+        best[block], index[block] = (x.T for x in dots.unflatten(1, (-1, length)).max(dim=2))
+    index += length * torch.arange(len(others), device=index.device)[:, None]
+    is_real = mask.any(dim=1)[:, None, None] & query_mask
+    return best.view(is_real.shape).where(is_real, 0).sum(dim=2).T, index
 
 
-def _joined(mined: Sequence[Tokens], rows: Sequence[torch.Size], queries: Tokens) -> Tokens:
+def _add_gradient(
+    queries: Tokens, documents: Tokens, index: Tensor, slopes: Tensor, *grads: Tensor | None
+) -> None:
+    """Pass the scores' gradient on to the best matches. No other pair of tokens has one."""
+    tokens, others = queries[0].flatten(0, 1), documents[0].flatten(0, 1)
+    is_real = documents[1].any(dim=1)[:, None, None] & queries[1]
+    weights, (for_queries, for_documents) = (slopes.T[..., None] * is_real).flatten(1), grads
+    for block in _blocks(documents[0], tokens.numel()):
+        weight, matches = weights[block, :, None], index[block]
+        if for_queries is not None:
+            for_queries += (weight * embedding(matches, others)).sum(dim=0).view_as(for_queries)
+        if for_documents is not None:
+            rows = (weight * tokens).flatten(0, 1)
+            for_documents.flatten(0, 1).index_add_(0, matches.flatten(), rows)
+
+
+def _scorer(queries: Tokens, documents: Tokens) -> tuple[Tensor, Callable[..., None]]:
+    scores, index = _best_matches(queries, documents)
+    return scores, partial(_add_gradient, queries, documents, index)
+
+
+SCORERS[MaxSimLoss.similarity] = _scorer
+
+
+class _Scores(torch.autograd.Function):
+    """`_best_matches` for autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, *sides: Any) -> Tensor:
+        scores, index = _best_matches(sides[:2], sides[2:])
+        ctx.save_for_backward(*sides, index)
+        return scores.clone()  # A hook could not change a view in place.
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        queries, query_mask, documents, mask, index = ctx.saved_tensors
+        grads = queries.new_zeros(queries.shape), documents.new_zeros(documents.shape)
+        _add_gradient((queries, query_mask), (documents, mask), index, slopes[0], *grads)
+        return grads[0], None, grads[1], None
+
+
+def _blocks(documents: Tensor, numbers_for_each: int) -> list[slice]:
+    numbers = _NUMBERS if documents.is_cpu else _NUMBERS_ON_DEVICE
+    return spans(0, len(documents), max(1, numbers // max(1, numbers_for_each)))
+
+
+def _joined(mined: Sequence[Tokens], rows: Sequence[torch.Size], queries: int) -> Tokens:
     """The columns of negatives as one, padded to the length of the longest."""
     if len(mined) == 1:
         return mined[0]
-    columns.require_rows([mask for _, mask in mined], len(queries[0]))
-    for tokens, _ in mined:
-        _require_one_width(queries[0], tokens)
     length = max(mask.shape[1] for _, mask in mined)
     return (
-        columns.join([pad(x, (0, 0, 0, length - x.shape[1])) for x, _ in mined], rows),
-        columns.join([pad(x, (0, length - x.shape[1])) for _, x in mined], rows),
+        join_columns([pad(x, (0, 0, 0, length - x.shape[1])) for x, _ in mined], rows, queries),
+        join_columns([pad(x, (0, length - x.shape[1])) for _, x in mined], rows, queries),
     )
 
 
@@ -111,7 +156,7 @@ def _checked(side: Any, name: str) -> Tokens:
     ):
         raise UsageError(
             f"The {name} must be a pair of [rows, length, width] tokens and their [rows, length] "
-            f"mask, but got {' and '.join(map(describe, members))}. Return both from the model: "
+            f"mask, but got {describe(*members)}. Return both from the model: "
             '`forward=lambda m, b: (m(**b).last_hidden_state, b["attention_mask"])`.'
         )
     tokens, mask = members[0], members[1] != 0

@@ -1,72 +1,144 @@
-"""Which candidates are an anchor's positives, and which its negatives."""
+"""One call's batch, and which of its pairs are positives and which negatives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradcache._errors import UsageError
-from gradcache.losses._features import describe
-
-# One integer for each sample, or a pair: one for each anchor and one for each candidate.
-Keys = Tensor | tuple[Tensor, Tensor]
+from gradcache._ranks.communicator import Communicator
+from gradcache.losses._arguments import Keys, describe, integers, side_by_side
+from gradcache.losses._false_negatives import Margins
 
 ANCHORS, CANDIDATES, NEGATIVES = range(3)  # The sides of a batch.
+PerSide = Sequence[Any]  # One value for each side, or None where a side has none.
+NOTHING: PerSide = (None, None, None)
 # A block of anchor i's scores: row i of the first side against every row of the second.
 Term = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Matching:
-    """The whole batch's pair structure, in linear memory. Each pair is (anchors', candidates')."""
+@dataclass
+class Batch:
+    """The arguments of `contrast`, checked and prepared. They are this rank's rows only."""
 
-    anchors: int
-    candidates: int
-    extra: int  # further candidates, after the labelled ones, that are negatives for all
+    sides: PerSide  # The embeddings, widened and normalised.
+    counts: list[Sequence[int]]  # Each side's number of rows on each rank.
+    within: bool  # Whether the candidates are the anchors themselves.
     views: int
-    within: bool  # anchor i and candidate i are the same row
-    given_labels: tuple[Tensor, Tensor] | None  # None if rows match by their position
-    ids: tuple[Tensor, Tensor] | None  # equal ids never make a negative
-    device: torch.device
-    extra_ids: Tensor | None = None  # those of the further candidates
-    owners: Tensor | None = None  # the anchor that each of those was mined for
-    terms: tuple[Term, ...] = ((ANCHORS, CANDIDATES),)  # the blocks of scores, in their order
+    terms: Sequence[Term]  # The blocks of scores, in their order.
+    symmetric: bool
+    temperature: Tensor
+    bias: Tensor | None
+    margins: Margins
+    guide: PerSide  # A guide model's unit vectors.
+    tile_size: int | None
+    group: Communicator | None
+    labels: PerSide = NOTHING  # Equal labels make a positive. Without labels, equal positions do.
+    ids: PerSide = NOTHING  # Equal ids never make a negative.
+    weights: Tensor | None = None  # One for each anchor.
+    # Results of collectives. Every rank's backward pass must reach them, whatever its hooks read.
+    gathered: list[Tensor] = field(default_factory=list)
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank
 
     @property
     def has_labels(self) -> bool:
-        return self.given_labels is not None
+        return self.labels[ANCHORS] is not None
 
-    @cached_property
-    def labels(self) -> tuple[Tensor, Tensor]:
-        """Equal labels make a positive."""
-        if self.given_labels is not None:
-            return self.given_labels
-        samples = torch.arange(self.anchors // self.views, device=self.device).repeat(self.views)
-        return samples, samples
+    def total(self, side: int) -> int:
+        """The side's number of rows on all ranks."""
+        return sum(self.counts[side])
 
-    def transposed(self) -> "Matching":
-        labels, ids = (None if x is None else (x[1], x[0]) for x in (self.given_labels, self.ids))
-        return replace(
-            self,
-            anchors=self.candidates,
-            candidates=self.anchors,
-            extra=0,
-            extra_ids=None,
-            owners=None,
-            terms=((ANCHORS, CANDIDATES),),
-            given_labels=labels,
-            ids=ids,
-        )
+    def exchange(self, place: str, number: int) -> list[int]:
+        """Each rank's `number`."""
+        return [number] if self.group is None else [n for (n,) in self.group.meet(place, number)]
 
-    def anchors_with_a_positive(self) -> Tensor:
-        if not self.has_labels:
-            return torch.arange(self.anchors, device=self.device)
-        own, others = self.labels
-        others = others.sort().values
-        matches = torch.searchsorted(others, own, right=True) - torch.searchsorted(others, own)
-        return (matches > int(self.within)).nonzero().flatten()
+    def match(self, labels: Keys | None, ids: Keys | None, negative_ids: Tensor | None) -> None:
+        """Check that the rows pair up as the call says, and store its labels and ids."""
+        (anchors,), (candidates,), (negatives,) = self.counts
+        if self.group is None and not (anchors and candidates):
+            raise UsageError("The batch has no rows. Give the loss at least one sample.")
+        if self.views < 1 or anchors % self.views or (self.views > 1 and not self.within):
+            raise UsageError(
+                f"views={self.views} needs that many equal blocks of anchors ({anchors} rows here) "
+                "and no candidates. Call `contrast(torch.cat(views), views=len(views))`."
+            )
+        if self.within and labels is None and self.views == 1:
+            raise UsageError(
+                "No anchor has a positive. Pass candidates (row i matches row i), `labels=` or "
+                "`views=`."
+            )
+        if labels is None and anchors != candidates:
+            raise UsageError(
+                f"Row i must match row i, but there are {anchors} anchors and {candidates} "
+                "candidates. Give both the same number of rows; unmatched candidates go in "
+                "`negatives=`."
+            )
+        if self.has_further_terms and (self.within or labels is not None):
+            raise UsageError(
+                "`directions` needs row i of the anchors to match row i of the candidates. Leave "
+                "it out of a loss that passes `labels=` or `views=`."
+            )
+        if (CANDIDATES, NEGATIVES) in self.terms and (
+            negatives % anchors if anchors else negatives
+        ):
+            raise UsageError(
+                f'"doc_to_doc" needs equally many negatives for each anchor, but got {negatives} '
+                f'for {anchors}. Pass K for each, one after another, or use "positive_to_positive".'
+            )
+        if negative_ids is not None:
+            if ids is None or self.sides[NEGATIVES] is None:
+                raise UsageError(
+                    "`negative_ids` hides a negative from the anchors that have the same id, so it "
+                    "needs both negatives and `ids=`, such as the ids of the positives."
+                )
+            negative_ids = integers(negative_ids, negatives, "negative_ids", "Give one for each.")
+            negative_ids = negative_ids.to(self.temperature.device)
+        if labels is not None:
+            self.labels = *self._keys(labels, "labels"), None
+        if ids is not None:
+            self.ids = *self._keys(ids, "ids"), negative_ids
+
+    def weigh(self, weights: object) -> None:
+        """Store one weight for each anchor, from one for each sample."""
+        samples = self.total(ANCHORS) // self.views
+        if not isinstance(weights, Tensor) or weights.shape != (samples,) or weights.is_complex():
+            raise UsageError(
+                f"`weights` must be a real tensor of shape [{samples}], but got {describe(weights)}"
+                ". Give one number for each sample, whatever the number of its views or negatives."
+            )
+        if self.symmetric and self.has_labels and not self.within:
+            raise UsageError(
+                "With `labels`, the candidates are other samples than the anchors, so `weights` "
+                "cannot serve both directions. Call `contrast` once for each, with its own weights."
+            )
+        self.weights = weights.repeat(self.views).to(self.temperature)
+
+    @property
+    def has_further_terms(self) -> bool:
+        """Whether anything is scored besides the anchors against candidates and negatives."""
+        return len(self.terms) > (1 if self.sides[NEGATIVES] is None else 2)
+
+    def _keys(self, keys: Keys, name: str) -> list[Tensor]:
+        """One integer for each anchor, and one for each candidate."""
+        (anchors,), (candidates,), (negatives,) = self.counts
+        own, others = keys if isinstance(keys, tuple) and len(keys) == 2 else (keys, keys)
+        if self.within and own is not others:
+            raise UsageError(f"Without candidates, `{name}` must be one tensor, not a pair.")
+        if negatives and name == "ids":
+            advice = "`ids` is for the pairs alone. Pass those of the negatives as `negative_ids=`."
+        elif own is others and anchors != candidates:
+            advice = f"Pass a pair of tensors, of lengths {anchors} and {candidates}."
+        else:
+            advice = "Give one for each sample, whatever the number of its views."
+        sides = (own, anchors), (others, candidates)
+        checked = [integers(x, rows // self.views, name, advice) for x, rows in sides]
+        return [x.to(self.temperature.device).repeat(self.views) for x in checked]
 
 
 class Pairs:
@@ -76,155 +148,73 @@ class Pairs:
         index: `[rows]`, each anchor's position among all anchors.
     """
 
-    def __init__(self, matching: Matching, index: Tensor) -> None:
-        self._matching = matching
-        self.index = index
+    def __init__(self, whole: Batch, terms: Sequence[Term], index: Tensor) -> None:
+        self._whole, self._terms, self.index = whole, terms, index
 
     @cached_property
     def positive(self) -> Tensor:
         """`[rows, candidates]`, true for an anchor's matches. Every row has at least one."""
-        mask = side_by_side([self._matches(term) for term in self._matching.terms])
-        if self._matching.within:
-            mask.scatter_(1, self.index[:, None], False)
-        return mask
+        across = (ANCHORS, CANDIDATES), (CANDIDATES, ANCHORS)
+        blocks = [self._equal(x, self._labels if x in across else NOTHING) for x in self._terms]
+        mask = side_by_side(blocks)
+        return mask.scatter_(1, self.index[:, None], False) if self._whole.within else mask
 
     @cached_property
     def negative(self) -> Tensor:
         """`[rows, candidates]`, true for all but positives, masked pairs and the anchor itself."""
-        return side_by_side([self._related(term) for term in self._matching.terms]).logical_not_()
+        ids = self._whole.ids
+        related = [self._equal(x, self._labels) | self._equal(x, ids) for x in self._terms]
+        return side_by_side(related).logical_not_()
 
     @cached_property
     def valid(self) -> Tensor:
         """`[rows, candidates]`, true for positives and negatives."""
         return self.positive | self.negative
 
-    def _matches(self, term: Term) -> Tensor:
-        is_across = set(term) == {ANCHORS, CANDIDATES}
-        return self._equal(term, self._matching.labels if is_across else (None,) * 3)
+    @cached_property
+    def _labels(self) -> PerSide:
+        whole, device = self._whole, self.index.device
+        if whole.has_labels:
+            return whole.labels
+        samples = torch.arange(whole.total(ANCHORS) // whole.views, device=device)
+        samples, owners = samples.repeat(whole.views), None
+        if (CANDIDATES, NEGATIVES) in self._terms:  # A negative gets its query's label.
+            ranks = zip(samples.split(whole.counts[ANCHORS]), whole.counts[NEGATIVES], strict=True)
+            owners = torch.cat([own.repeat_interleave(n // max(len(own), 1)) for own, n in ranks])
+        return samples, samples, owners
 
-    def _related(self, term: Term) -> Tensor:
-        matching = self._matching
-        # A query meets the negatives that were mined for it, but its positive does not.
-        owners = matching.owners if term[0] == CANDIDATES else None
-        related = self._equal(term, (*matching.labels, owners))
-        if matching.ids is not None:
-            related |= self._equal(term, (*matching.ids, matching.extra_ids))
-        return related
-
-    def _equal(self, term: Term, keys: Sequence[Tensor | None]) -> Tensor:
+    def _equal(self, term: Term, keys: PerSide) -> Tensor:
         """Where the two sides of `term` have equal keys; nowhere if one of them has none."""
         own, others = keys[term[0]], keys[term[1]]
-        if own is not None and others is not None:
+        # A query meets the negatives that were mined for it, but its positive does not.
+        is_mined = keys is self._labels and term == (ANCHORS, NEGATIVES)
+        if own is not None and others is not None and not is_mined:
             return own[self.index, None] == others
-        columns = self._matching.anchors, self._matching.candidates, self._matching.extra
-        return self.index.new_zeros(len(self.index), columns[term[1]], dtype=torch.bool)
+        return self.index.new_zeros(len(self.index), self._whole.total(term[1]), dtype=torch.bool)
 
 
-def side_by_side(blocks: Sequence[Tensor]) -> Tensor:
-    return blocks[0] if len(blocks) == 1 else torch.cat(list(blocks), dim=1)
+def masked_logsumexp(values: Tensor, mask: Tensor, *, empty: float = 0.0) -> Tensor:
+    """Log-sum-exp over the last dimension where `mask` is true; `empty` where it never is.
+
+    >>> masked_logsumexp(torch.ones(2, 2), torch.tensor([[True, False], [False, False]]))
+    tensor([1., 0.])
+    """
+    # Not -inf: a row of those has a NaN gradient even when its value is discarded.
+    kept = values.where(mask, torch.finfo(values.dtype).min)
+    return kept.logsumexp(-1).where(mask.any(-1), empty)
 
 
-def match(
-    anchors: int,
-    candidates: int | None,
-    *,
-    extra: int | None,
-    views: int,
-    labels: Keys | None,
-    ids: Keys | None,
-    extra_ids: Tensor | None,
-    further_terms: Sequence[Term],
-    device: torch.device,
-    may_be_empty: bool = False,
-) -> Matching:
-    """Check the row counts and keys of a call to `contrast`, and say what matches what."""
-    within = candidates is None
-    candidates = anchors if candidates is None else candidates
-    if not (may_be_empty or (anchors and candidates)):
-        raise UsageError("The batch has no rows. Give the loss at least one sample.")
-    if views < 1 or anchors % views or (views > 1 and not within):
-        raise UsageError(
-            f"views={views} needs that many equal blocks of anchors ({anchors} rows here) and no "
-            "candidates. Call `contrast(torch.cat(views), views=len(views))`."
-        )
-    if within and labels is None and views == 1:
-        raise UsageError(
-            "No anchor has a positive. Pass candidates (row i matches row i), `labels=` or "
-            "`views=`."
-        )
-    if labels is None and anchors != candidates:
-        raise UsageError(
-            f"Row i must match row i, but there are {anchors} anchors and {candidates} "
-            "candidates. Give both the same number of rows; unmatched candidates go in "
-            "`negatives=`."
-        )
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """Mean over the last dimension where `mask` is true; 0 where it never is.
 
-    def for_both_sides(keys: Keys, name: str) -> tuple[Tensor, Tensor]:
-        own, others = keys if isinstance(keys, tuple) and len(keys) == 2 else (keys, keys)
-        if within and own is not others:
-            raise UsageError(f"Without candidates, `{name}` must be one tensor, not a pair.")
-        if extra and name == "ids":
-            advice = "`ids` is for the pairs alone. Pass those of the negatives as `negative_ids=`."
-        elif own is others and anchors != candidates:
-            advice = f"Pass a pair of tensors, of lengths {anchors} and {candidates}."
-        else:
-            advice = "Give one for each sample, whatever the number of its views."
-        return (
-            _integers(own, anchors // views, name, advice).to(device).repeat(views),
-            _integers(others, candidates // views, name, advice).to(device).repeat(views),
-        )
-
-    label_pair = None if labels is None else for_both_sides(labels, "labels")
-    id_pair = None if ids is None else for_both_sides(ids, "ids")
-    if extra_ids is not None:
-        if ids is None or extra is None:
-            raise UsageError(
-                "`negative_ids` hides a negative from the anchors that have the same id, so it "
-                "needs both negatives and `ids=`, such as the ids of the positives."
-            )
-        extra_ids = _integers(extra_ids, extra, "negative_ids", "Give one for each negative.")
-    terms = [(ANCHORS, CANDIDATES), (ANCHORS, NEGATIVES), *further_terms]
-    terms = [term for term in terms if extra is not None or NEGATIVES not in term]
-    if further_terms and (within or labels is not None):
-        raise UsageError(
-            "`directions` needs row i of the anchors to match row i of the candidates. Leave it "
-            "out of a loss that passes `labels=` or `views=`."
-        )
-    return Matching(
-        anchors,
-        candidates,
-        extra or 0,
-        views,
-        within,
-        label_pair,
-        id_pair,
-        device,
-        None if extra_ids is None else extra_ids.to(device),
-        _owners(anchors, extra or 0, device) if (CANDIDATES, NEGATIVES) in terms else None,
-        tuple(terms),
-    )
+    >>> masked_mean(torch.ones(2, 2), torch.tensor([[True, False], [False, False]]))
+    tensor([1., 0.])
+    """
+    # Summing booleans into the default int64 would copy the mask at eight bytes an entry.
+    count = mask.sum(-1, dtype=torch.int32)
+    return values.where(mask, 0).sum(-1) / count.clamp(min=1)
 
 
-def _owners(anchors: int, negatives: int, device: torch.device) -> Tensor:
-    """The first anchor's negatives come first, and each anchor has equally many."""
-    each = negatives // max(anchors, 1)
-    if each * anchors != negatives:
-        raise UsageError(
-            f'"doc_to_doc" needs equally many negatives for each anchor, but there are {negatives} '
-            f'for {anchors}. Pass K for each, anchor after anchor, or use "positive_to_positive".'
-        )
-    return torch.arange(anchors, device=device).repeat_interleave(each)
-
-
-def _integers(keys: object, samples: int, name: str, advice: str) -> Tensor:
-    if not isinstance(keys, Tensor) or keys.shape != (samples,):
-        raise UsageError(
-            f"`{name}` must be a tensor of shape [{samples}], one integer for each sample, but "
-            f"got {describe(keys)}. {advice}"
-        )
-    if keys.is_floating_point():
-        raise UsageError(
-            f"`{name}` must be integers, but got {keys.dtype}, in which distinct values may have "
-            "been rounded together. Keep them as an integer tensor."
-        )
-    return keys.long()
+def masked_max(values: Tensor, mask: Tensor) -> Tensor:
+    """Maximum over the last dimension where `mask` is true; -inf where it never is."""
+    return values.where(mask, -torch.inf).amax(-1)

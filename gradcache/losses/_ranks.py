@@ -3,7 +3,7 @@
 import functools
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -13,102 +13,127 @@ from torch.nn.functional import pad
 
 from gradcache._errors import UsageError
 from gradcache._ranks.communicator import Communicator, SpansRanks
-from gradcache._ranks.gather import agree, shared, total, with_grad
-from gradcache.losses._batch import Batch, Spread
-from gradcache.losses._features import Features, parts
+from gradcache._ranks.gather import agree, gather_rows, shared, total, with_grad
+from gradcache.losses._arguments import Features, parts
+from gradcache.losses._pairs import ANCHORS, CANDIDATES, NEGATIVES, Batch, PerSide
 
-_SIDES = ("anchors", "candidates", "negatives")
+SIDES = "anchors", "candidates", "negatives"
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def on_all(group: Communicator, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `function`. If it fails on one rank, however late, it fails on all."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(on_all)(group, function, *args, **kwargs)
-    with group.sharing_errors():
-        result = function(*args, **kwargs)
-        group.meet("the end of a loss")
-    return result
-
-
 def failing_together(method: _Method) -> _Method:
-    """Run a loss's method through `on_all` whenever that loss spans ranks."""
+    """If this method of a loss fails on one rank, however late, it fails on all that it spans."""
+
+    def on_all(group: Communicator, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(on_all)(group, *args, **kwargs)
+        with group.sharing_errors():
+            result = method(*args, **kwargs)
+            group.meet("the end of a loss")
+        return result
 
     @functools.wraps(method)
     def call(self: SpansRanks, /, *args: Any, **kwargs: Any) -> Any:
         if (group := self._communicator()) is None:
             return method(self, *args, **kwargs)
-        return on_all(group, method, self, *args, **kwargs)
+        return on_all(group, self, *args, **kwargs)
 
     return cast(_Method, call)
 
 
 def mean(group: Communicator, batch: Batch, share: Callable[[Batch], Tensor]) -> Tensor:
     """The whole batch's loss, from `share`, which gives what this rank's anchors add to it."""
-    batch = _spread(group, batch)
-    assert batch.spread is not None
+    _align(group, batch)
     own = share(batch).to(batch.temperature.dtype)
-    ties = [*batch.spread.ties, batch.temperature, *([] if batch.bias is None else [batch.bias])]
-    batch.spread.ties.clear()
+    ties = [*batch.gathered, batch.temperature, *([] if batch.bias is None else [batch.bias])]
+    batch.gathered.clear()
     return total(group, own, ties)
 
 
-def _spread(group: Communicator, batch: Batch) -> Batch:
-    """The batch, with the same token lengths and `requires_grad` on every rank."""
-    sides = {name: side for name in _SIDES if (side := getattr(batch, name)) is not None}
-    scalars = {"temperature": batch.temperature} | (
-        {} if batch.bias is None else {"bias": batch.bias}
-    )
+def whole(batch: Batch, sides: Collection[int]) -> Batch:
+    """The batch with all ranks' labels and ids, and with all ranks' embeddings of `sides`."""
+    if (group := batch.group) is None:
+        return batch
+
+    def all_rows(own: Features, side: int) -> Features:
+        """Rank after rank, within each view."""
+        if not isinstance(own, Tensor):
+            return tuple(cast(Tensor, all_rows(part, side)) for part in own)
+        batch.gathered.append(rows := gather_rows(group, own, batch.counts[side]))
+        if batch.views == 1 or side == NEGATIVES:
+            return rows
+        ranks = [part.tensor_split(batch.views) for part in rows.split(batch.counts[side])]
+        return torch.cat([rank[view] for view in range(batch.views) for rank in ranks])
+
+    def gathered(own: PerSide, sides: Collection[int] = range(3)) -> PerSide:
+        return [all_rows(x, n) if x is not None and n in sides else x for n, x in enumerate(own)]
+
+    embeddings, guide = gathered(batch.sides, sides), gathered(batch.guide, sides)
+    labels, ids = gathered(batch.labels), gathered(batch.ids)
+    return replace(batch, sides=embeddings, guide=guide, labels=labels, ids=ids)
+
+
+def positions(batch: Batch, side: int) -> Tensor:
+    """Where this rank's anchors or candidates are in `whole`."""
+    counts = [count // batch.views for count in batch.counts[side]]
+    everywhere = torch.arange(batch.total(side), device=batch.temperature.device)
+    return everywhere.view(batch.views, -1).split(counts, dim=1)[batch.rank].flatten()
+
+
+def _align(group: Communicator, batch: Batch) -> None:
+    """Give the batch all ranks' counts, and the same token lengths and `requires_grad` on each."""
+    sides = {n: side for n, side in enumerate(batch.sides) if side is not None}
+    scalars = {
+        name: x for name in ("temperature", "bias") if (x := getattr(batch, name)) is not None
+    }
     tensors = [*(part for side in sides.values() for part in parts(side)), *scalars.values()]
+    # The ranks exchange integers: one bit for each tensor that needs a gradient, sizes, and bits.
     needs = sum(x.requires_grad << bit for bit, x in enumerate(tensors))
     numbers = [needs * torch.is_grad_enabled()]
     numbers += [n for side in sides.values() for n in (len(parts(side)[0]), _length(side))]
     numbers += [struct.unpack("q", struct.pack("d", x.item()))[0] for x in scalars.values()]
-    answers = iter(agree(group, "a loss", _form(batch, sides), *numbers))
+    answers = iter(agree(group, "a loss", _description(batch, sides), *numbers))
 
-    all_needs = next(answers)
+    all_needs, aligned = next(answers), list(batch.sides)
     wanted = (any(needs >> bit & 1 for needs in all_needs) for bit in range(len(tensors)))
-    changes: dict[str, Any] = {}
-    counts = {}
-    for name, side in sides.items():
-        counts[name], lengths = next(answers), next(answers)
+    for n, side in sides.items():
+        batch.counts[n], lengths = next(answers), next(answers)
         members = [with_grad(x) if next(wanted) else x for x in _padded(side, max(lengths))]
-        changes[name] = members[0] if isinstance(side, Tensor) else tuple(members)
+        aligned[n] = members[0] if isinstance(side, Tensor) else tuple(members)
+    batch.sides = [aligned[ANCHORS], aligned[ANCHORS if batch.within else CANDIDATES], aligned[-1]]
     for name, value in scalars.items():
         _require_equal(group, name, next(answers))
-        changes[name] = shared(group, with_grad(value) if next(wanted) else value.detach())
-
-    anchors = counts["anchors"]
-    spread = Spread(group, anchors, counts.get("candidates", anchors), counts.get("negatives", ()))
-    if not sum(spread.anchors) or not sum(spread.candidates):
+        setattr(batch, name, shared(group, with_grad(value) if next(wanted) else value.detach()))
+    if not batch.total(ANCHORS) or not batch.total(CANDIDATES):
         raise group.known(UsageError("No rank has any rows. Give the loss at least one sample."))
-    return replace(batch, spread=spread, **changes)
 
 
-def _form(batch: Batch, sides: dict[str, Features]) -> str:
+def _description(batch: Batch, sides: dict[int, Features]) -> str:
+    """All that must be equal on every rank."""
+
     def shape(part: Tensor, length: int) -> str:
         sizes = ["rows", *map(str, part.shape[1:])]
         if length and part.shape[1:2] == (length,):
             sizes[1] = "length"
         return f"{part.dtype} [{', '.join(sizes)}]"
 
-    matching = batch.matching
-    guide = [x.shape[1] for x in batch.guide or () if x is not None]
+    guide = [x.shape[1] for x in batch.guide if x is not None]
     options = {
-        "labels": matching.has_labels,
-        "ids": matching.ids is not None,
-        "negative ids": matching.extra_ids is not None,
+        "the anchors as the candidates": batch.within,
+        "labels": batch.has_labels,
+        "ids": batch.ids[ANCHORS] is not None,
+        "negative ids": batch.ids[NEGATIVES] is not None,
         "weights": batch.weights is not None,
         f"a guide of widths {guide}": bool(guide),
         str(batch.margins): bool(batch.margins),
-        f"the directions {matching.terms}": batch.has_further_terms,
+        f"the directions {batch.terms}": batch.has_further_terms,
         "a bias": batch.bias is not None,
         "both directions": batch.symmetric,
-        f"{matching.views} views": matching.views > 1,
+        f"{batch.views} views": batch.views > 1,
     }
     described = [
-        f"{name} {' with '.join(shape(part, _length(side)) for part in parts(side))}"
-        for name, side in sides.items()
+        f"{SIDES[n]} {' with '.join(shape(part, _length(side)) for part in parts(side))}"
+        for n, side in sides.items()
     ]
     return ", ".join(described + [option for option, given in options.items() if given])
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradcache.losses._base import FORMULAS, ContrastiveLoss
-from gradcache.losses._fused import formulas
+from gradcache.losses._chunks import running
+from gradcache.losses._fused import Scorer
 from gradcache.losses._pairs import Pairs
-from gradcache.losses._temperature import running_batch
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -20,8 +20,8 @@ _PAPER_BIAS = -10.0
 class SigLIPLoss(ContrastiveLoss):
     """The loss of SigLIP (Zhai et al., 2023): each pair is a binary problem of its own.
 
-    The sum over all pairs, divided by the number of images. Row i of the images matches row i of
-    the texts, and pairs with equal `ids` are not each other's negatives.
+    The sum over all pairs, divided by the number of images. It takes the options of
+    `ContrastiveLoss`, and the default temperature is 0.1.
 
     >>> SigLIPLoss()(torch.eye(2), torch.eye(2))
     tensor(0.6932)
@@ -30,6 +30,10 @@ class SigLIPLoss(ContrastiveLoss):
         bias: Added to the logits, and trained along with the temperature if `learnable`. By
             default the paper's -10; but as in open_clip, a call that brings a `logit_scale` and no
             `logit_bias` then has none.
+
+    Call args:
+        image_features, text_features: `[N, D]` each. Row i matches row i.
+        logit_scale, logit_bias, ids, weights: As in `contrast`.
     """
 
     logit_bias: nn.Parameter | None
@@ -66,7 +70,7 @@ class SigLIPLoss(ContrastiveLoss):
     @property
     def bias(self) -> Tensor:
         """A 0-d tensor. Inside a hook it is the call's."""
-        batch = running_batch(self)
+        batch = running.get(self)
         if batch is not None and batch.bias is not None:
             return batch.bias
         return torch.as_tensor(self._own_bias(has_logit_scale=False)).reshape(())
@@ -94,8 +98,8 @@ class SigLIPLoss(ContrastiveLoss):
         logits = scores / self.temperature + self.bias
         return -F.logsigmoid(logits.where(pairs.positive, -logits)).where(pairs.valid, 0).sum(1)
 
-    def _scores_as_built_in(self) -> bool:
-        return super()._scores_as_built_in() and type(self).bias is SigLIPLoss.bias
+    def _scorer(self) -> Scorer | None:
+        return super()._scorer() if type(self).bias is SigLIPLoss.bias else None
 
     def _own_bias(self, has_logit_scale: bool) -> Tensor | float:
         if self.logit_bias is not None:
@@ -105,4 +109,4 @@ class SigLIPLoss(ContrastiveLoss):
         return 0.0 if has_logit_scale else _PAPER_BIAS
 
 
-FORMULAS[SigLIPLoss.anchor_loss] = formulas.sigmoid
+FORMULAS[SigLIPLoss.anchor_loss] = "sigmoid"

@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 
-from gradcache.losses._fused import softmax
 from tests.support.dense_losses import assert_same
 from tests.support.loss_cases import NAMES, ROUTES, VECTORS, Case, build
 

@@ -5,6 +5,7 @@
 import copy
 import itertools
 import pickle
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -13,8 +14,6 @@ import torch.nn.functional as F
 from torch import distributed as dist
 
 from gradcache import GradCacheError, gather, losses
-from gradcache.losses._fused import softmax
-from gradcache.losses._fused.products import Products
 from tests.support.dense_losses import cosines, leaves, row_by_row, symmetric_entropy
 from tests.support.rank_losses import ROWS, calls, close, compare, layouts, owns
 from tests.support.retrieval_cases import Retrieval
@@ -371,8 +370,8 @@ def check_errors_reach_all_ranks(rank, world):
         loss(a, b).backward()
 
     def in_the_ring(name):
-        real = getattr(softmax, name)
-        with mock.patch.object(softmax, name, side_effect=MemoryError("no room") if bad else real):
+        failing = mock.patch.object(torch.Tensor, name, side_effect=MemoryError("no room"))
+        with failing if bad else nullcontext():
             losses.CLIPLoss()(a, b).backward()
 
     def unequal_modes():
@@ -398,8 +397,8 @@ def check_errors_reach_all_ranks(rank, world):
         ("after contrast", lambda: Late()(a, b)),
         ("recomputed", lambda: drifting(a, b)),
         ("recomputed", lambda: drifting(a.detach(), b.detach())),
-        ("no room", lambda: in_the_ring("logsumexps")),
-        ("no room", lambda: in_the_ring("weighted_sums")),
+        ("no room", lambda: in_the_ring("exp2_")),
+        ("no room", lambda: in_the_ring("addmm_")),
         ("Second derivatives", lambda: torch.autograd.grad(loss(a, b), a, create_graph=True)),
         (r"rank 1 has .* shape \[4\]", lambda: gather(a[:, bad:])),
         ("rank 1 has torch.float32", lambda: gather(a.float() if bad else a)),
@@ -413,9 +412,9 @@ def check_errors_reach_all_ranks(rank, world):
 
 def check_each_rank_does_its_share_of_the_work(rank, world):
     def scores(call):
-        with mock.patch.object(Products, "tile", autospec=True, side_effect=Products.tile) as tile:
+        with mock.patch.object(torch, "mm", wraps=torch.mm) as tile:
             call()
-        return sum(len(a) * len(b) for (_, a, b), _ in tile.call_args_list)
+        return sum(len(a) * b.shape[1] for (a, b), _ in tile.call_args_list)
 
     alone = calls(8 * world, tile_size=4, distributed=False)
     for name, call in calls(8, tile_size=4).items():

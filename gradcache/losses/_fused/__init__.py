@@ -1,1 +1,0 @@
-"""The fast path of the built-in losses. Start at `formulas`."""
