@@ -1,20 +1,17 @@
 """From the bytes of a CSV, TSV or JSON Lines file to records that know their line."""
 
-import codecs
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-MARKS = {  # UTF-32 comes before UTF-16, whose mark is the start of its own.
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+import charset_normalizer
+
+# Latin-1 stands for all one-byte encodings, whose files would otherwise pass for UTF-16.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "latin_1"]
 NOT_TEXT = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -42,8 +39,7 @@ def decode(content: bytes, encoding: str | None) -> str:
     for start, kind in NOT_TEXT.items():
         if content.startswith(start):
             raise PairsError(f"This is {kind}. Unpack it, or save it as CSV in UTF-8.")
-    marked = next((name for mark, name in MARKS.items() if content.startswith(mark)), None)
-    encoding = marked or encoding or _unmarked(content)
+    encoding = _encoding(content, encoding)
     try:
         text = _plain(content.decode(encoding))
     except LookupError:
@@ -62,10 +58,20 @@ def decode(content: bytes, encoding: str | None) -> str:
     return fenced[1] + fenced[2] if fenced else text
 
 
-def _unmarked(content: bytes) -> str:
-    """Column names are mostly ASCII, which in UTF-16 makes every other byte zero."""
-    even, odd = content[0:200:2].count(0), content[1:200:2].count(0)
-    return "utf-8" if max(even, odd) < 5 else "utf-16-be" if even > odd else "utf-16-le"
+def _encoding(content: bytes, named: str | None) -> str:
+    """A byte-order mark outranks the encoding that the user has named."""
+    readings = charset_normalizer.from_bytes(
+        content,
+        steps=1,
+        chunk_size=32,
+        threshold=math.inf,
+        cp_isolation=ENCODINGS,
+        preemptive_behaviour=False,
+    )
+    # The library ranks readings by how much they look like prose, which a table need not be.
+    best = max(readings, key=lambda x: sum(map(str(x).count, '\r\n"')) - str(x).count("\0"))
+    is_known = best.bom or (named is None and best.encoding != "latin_1")
+    return best.encoding.replace("_", "-") if is_known else named or "utf-8"
 
 
 def _plain(text: str) -> str:

@@ -215,7 +215,7 @@ class ContrastiveLoss(nn.Module, SpansRanks):
             logit_scale: Replaces 1 / temperature for this call.
             logit_bias: Replaces the bias of a loss that has one.
         """
-        given = {ANCHORS: anchors, CANDIDATES: candidates, NEGATIVES: negatives}
+        given: dict[int, Any] = {ANCHORS: anchors, CANDIDATES: candidates, NEGATIVES: negatives}
         given = {n: side for n, side in given.items() if side is not None or n == ANCHORS}
         rows = {n: arguments.count_rows(side, ranks.SIDES[n]) for n, side in given.items()}
         embeddings = [arguments.parts(side)[0] for side in given.values()]
@@ -270,10 +270,9 @@ class ContrastiveLoss(nn.Module, SpansRanks):
             return torch.compiler.disable(self._mean)(batch)
         formula, scorer = FORMULAS.get(_function(self.anchor_loss)), self._scorer()
         hits = _hits.get(self)
-        if formula is None or scorer is None:
-            return chunks.mean(self, batch, hits, are_built_in=False)
-        if (loss := fused.mean(self, batch, formula, scorer)) is None:
-            return chunks.mean(self, batch, hits, are_built_in=True)
+        loss = fused.mean(self, batch, formula, scorer) if formula and scorer else None
+        if loss is None:
+            return chunks.mean(self, batch, hits)
         if hits is not None:
             chunks.count_hits(self, batch, hits)
         return loss

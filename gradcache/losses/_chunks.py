@@ -76,7 +76,7 @@ class _Direction:
             self._mask(pairs, scores.detach())
         return scores, pairs
 
-    def losses(self, pending: list[list[Tensor] | None], rows: Tensor) -> Tensor:
+    def losses(self, rows: Tensor, pending: list[list[Tensor] | None]) -> Tensor:
         # Entered here, not by the caller, because the backward pass runs this method too.
         with without_autocast(rows.device.type), running.set(self.loss, self.batch):
             hits = pending.pop() if pending else None  # Only the first run counts.
@@ -115,23 +115,20 @@ def _directions(loss: Any, batch: Batch) -> list[_Direction]:
     return [_Direction(loss, batch, whole, terms) for terms in directions]
 
 
-def mean(loss: Any, batch: Batch, hits: list[Tensor] | None, are_built_in: bool) -> Tensor:
+def mean(loss: Any, batch: Batch, hits: list[Tensor] | None) -> Tensor:
     """This rank's share of the mean of `loss.anchor_loss`."""
-    if batch.group is not None and not are_built_in and torch.is_grad_enabled():
+    if batch.group is not None and torch.is_grad_enabled():
         # A hook may fail in one rank's backward pass.
         inputs = [batch.temperature, *parts(batch.sides[ANCHORS])]
         batch.gathered.append(last_meeting(batch.group, inputs))
     means = []
     for direction in _directions(loss, batch):
-        if len(direction.chunks) == 1 or not torch.is_grad_enabled():
-            run: Callable[..., Tensor] = lambda chunk, rows: chunk(rows)  # noqa: E731
-        elif are_built_in:
-            run = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-        else:
+        chunks = [partial(direction.losses, rows, [hits]) for rows in direction.chunks]
+        if len(chunks) > 1 and torch.is_grad_enabled():
             devices = [batch.temperature.device]
             random = Randomness(Inventory(loss).generators, devices, spares_others=True)
-            run = partial(_recomputed, direction, random)
-        losses = torch.cat([run(partial(direction.losses, [hits]), x) for x in direction.chunks])
+            chunks = [partial(_recomputed, chunk, direction, random) for chunk in chunks]
+        losses = torch.cat([chunk() for chunk in chunks])
         if batch.weights is not None:
             losses = losses * batch.weights[direction.rows]
         means.append(losses.sum() / max(direction.count, 1))
@@ -146,26 +143,24 @@ def count_hits(loss: Any, batch: Batch, hits: list[Tensor]) -> None:
             direction.score(rows, hits)
 
 
-def _recomputed(
-    direction: _Direction, random: Randomness, chunk: Callable[[Tensor], Tensor], rows: Tensor
-) -> Tensor:
-    """`checkpoint` for a user's hooks, which may draw random numbers, keep state or fail."""
+def _recomputed(chunk: Callable[[], Tensor], direction: _Direction, random: Randomness) -> Tensor:
+    """`checkpoint` for hooks, which may draw random numbers, keep state or fail."""
     start, first, group = random.checkpoint(), None, direction.batch.group
 
-    def checked(rows: Tensor) -> Tensor:
+    def checked() -> Tensor:
         nonlocal first
         if first is None:
-            first = (losses := chunk(rows)).detach().clone()
+            first = (losses := chunk()).detach().clone()
             if random.spared & random.moved_since(start):  # By the hooks, or by another thread?
                 with torch.no_grad():
-                    random.drawn_by(lambda: chunk(rows))
+                    random.drawn_by(chunk)
             return losses
         with ExitStack() as stack:
             if group is not None:
                 stack.enter_context(group.sharing_errors())
             stack.callback(random.restore, random.capture())
             random.restore(start)
-            losses = chunk(rows)
+            losses = chunk()
             # Not bitwise: some GPU reductions add in a different order each time.
             if distance(losses.detach(), first) > LIMITS[first.dtype].replay:
                 raise InexactError(
@@ -178,4 +173,4 @@ def _recomputed(
         return losses
 
     with set_checkpoint_early_stop(False):  # An early stop would skip the comparison.
-        return checkpoint(checked, rows, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(checked, use_reentrant=False, preserve_rng_state=False)

@@ -2,11 +2,12 @@
 
 Beyond a small batch, the gradient is found together with the value. A route adds the gradient of
 its summed losses to `grads`, which has a tensor for each side that needs one, as if the
-temperature were 1. `_KnownGradient` then hands that to autograd.
+temperature were 1. `_with_gradient` then hands that to autograd.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import permutations
 from typing import Any, Literal
 
@@ -24,7 +25,9 @@ from gradcache.losses._ring import Message, circulate
 Formula = Literal["cross-entropy", "decoupled", "sigmoid"]
 # Gives a similarity's scores, and a function that adds their gradient to that of the two sides.
 Scorer = Callable[[Any, Any], tuple[Tensor, Callable[[Tensor, Tensor, Tensor | None], None]]]
+_Result = tuple[Tensor, int]  # This rank's losses, and the number of anchors on all ranks.
 
+_BIAS = 3  # Its place in `grads`, after the sides.
 _DENSE = 512  # Up to this side, forming the matrix is faster than recomputing it.
 
 
@@ -41,50 +44,42 @@ def dot_products(a: Tensor, b: Tensor) -> tuple[Tensor, Callable[..., None]]:
 
 def mean(loss: Any, batch: Batch, formula: Formula, scorer: Scorer) -> Tensor | None:
     """This rank's share of the mean over anchors, or None if no route covers the batch."""
-    if batch.has_further_terms or (batch.within and batch.symmetric):
+    has_negatives = batch.sides[NEGATIVES] is not None
+    are_pairs = not batch.within and not batch.has_labels
+    if batch.has_further_terms or (batch.within and (batch.symmetric or has_negatives)):
         return None
     if scorer is dot_products:
         check_vectors(*(side for side in batch.sides if side is not None))
     if scorer is not dot_products or batch.margins or batch.guide[ANCHORS] is not None:
-        if formula != "cross-entropy" or batch.within or batch.has_labels or batch.symmetric:
+        if formula != "cross-entropy" or not are_pairs or batch.symmetric:
             return None
-        size = batch.tile_size or loss._chunk_rows
-        whole = ranks.whole(batch, {CANDIDATES, NEGATIVES})
-        return _KnownGradient.of(loss, whole, lambda _, grads: _by_rows(whole, grads, scorer, size))
-
-    pairs = batch.total(ANCHORS) * (batch.total(CANDIDATES) + batch.total(NEGATIVES))
-    is_plain = batch.ids[ANCHORS] is None and batch.weights is None
-    has_negatives = batch.sides[NEGATIVES] is not None
-    if formula == "sigmoid" and (batch.within or batch.has_labels or has_negatives):
+        route = partial(_by_rows, scorer=scorer, size=batch.tile_size or loss._chunk_rows)
+        return _with_gradient(loss, ranks.whole(batch, {CANDIDATES, NEGATIVES}), route)
+    if formula == "sigmoid" and (not are_pairs or has_negatives or batch.weights is not None):
         return None
-    if batch.group is None and pairs <= (batch.tile_size or _DENSE) ** 2:
-        is_dense = is_plain and not batch.has_labels and batch.views <= 2 and formula != "decoupled"
+
+    scores = batch.total(ANCHORS) * (batch.total(CANDIDATES) + batch.total(NEGATIVES))
+    is_plain = batch.ids[ANCHORS] is None and batch.weights is None and formula != "decoupled"
+    if batch.group is None and scores <= (batch.tile_size or _DENSE) ** 2:
+        is_dense = is_plain and not batch.has_labels and batch.views <= 2
         return _dense(batch, formula) if is_dense else None
     if batch.has_labels:
-        is_supervised = is_plain and batch.within and not has_negatives and formula != "decoupled"
-        return _KnownGradient.of(loss, batch, _supervised) if is_supervised else None
-    if formula == "sigmoid":
-        return _KnownGradient.of(loss, batch, _sigmoid) if batch.weights is None else None
-    return _KnownGradient.of(loss, batch, lambda *args: _softmax(*args, formula == "decoupled"))
+        return _with_gradient(loss, batch, _supervised) if is_plain and batch.within else None
+    route = partial(_softmax, is_decoupled=formula == "decoupled")
+    return _with_gradient(loss, batch, _sigmoid if formula == "sigmoid" else route)
 
 
 def _dense(batch: Batch, formula: Formula) -> Tensor:
     anchors, *others = (side for side in batch.sides if side is not None)
-    logits = side_by_side([anchors @ side.T for side in others]) * batch.temperature.reciprocal()
+    blocks = [anchors @ side.T * batch.temperature.reciprocal() for side in others]
+    logits, targets = side_by_side(blocks), torch.arange(len(anchors), device=anchors.device)
     if formula == "sigmoid":
         signs = torch.full_like(logits, -1).fill_diagonal_(1)
         return F.logsigmoid((logits + batch.bias) * signs).sum() / -len(logits)
-    targets = torch.arange(len(logits), device=logits.device)
     if batch.within:
         logits, targets = logits.fill_diagonal_(-torch.inf), targets.roll(len(logits) // 2)
     loss = F.cross_entropy(logits, targets)
-    if batch.symmetric:
-        return (loss + F.cross_entropy(logits[:, : len(logits)].T, targets)) / 2
-    return loss
-
-
-# Each route returns this rank's losses, and the number of anchors on all ranks.
-_Result = tuple[Tensor, int]
+    return (loss + F.cross_entropy(blocks[0].T, targets)) / 2 if batch.symmetric else loss
 
 
 def _softmax(batch: Batch, grads: PerSide, is_decoupled: bool) -> _Result:
@@ -189,65 +184,52 @@ def _add_row_gradient(
         grads[CANDIDATES][other].addcmul_(slopes[:, None], batch.sides[ANCHORS][own])
 
 
-_BIAS = 3  # Its place in `grads`, after the sides.
+def _with_gradient(loss: Any, batch: Batch, route: Callable[[Batch, PerSide], _Result]) -> Tensor:
+    """The mean of the route's losses, as a node of autograd's graph."""
+    embeddings = [parts(side)[0] for side in batch.sides]
+    inputs: list[Any] = [*embeddings, batch.bias, batch.temperature, batch.weights]
+    needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs]
+    needs[ANCHORS] = any(needs)  # The temperature's gradient follows from theirs.
+    needs[CANDIDATES] &= not batch.within
+    needs[_BIAS] = any(needs) and batch.bias is not None
+    grads: Any = [x.new_zeros(x.shape) if n else None for x, n in zip(inputs, needs, strict=True)]
+    with torch.no_grad():
+        losses, count = route(batch, [grads[ANCHORS]] * 2 + grads[2:] if batch.within else grads)
+        value = (losses if batch.weights is None else losses * batch.weights).sum() / max(count, 1)
+        if not any(needs):
+            return value
+        # Scores are linear in the anchors, so to stretch those is to lower the temperature.
+        stretch = torch.dot(grads[ANCHORS].flatten(), inputs[ANCHORS].flatten())
+        grads[-2] = -stretch / batch.temperature**2 / (2 if batch.within else 1)
+        grads[-1] = None if batch.weights is None else losses
+        for grad in grads[:_BIAS]:
+            if grad is not None:
+                grad /= batch.temperature
+    return _KnownGradient.apply(loss, _holding(batch, [None] * 6), value, count, grads, *inputs)
 
 
 class _KnownGradient(torch.autograd.Function):
-    """A value whose gradient is already known. Second derivatives go through the hooks."""
-
-    @classmethod
-    def of(cls, loss: Any, batch: Batch, route: Callable[[Batch, PerSide], _Result]) -> Tensor:
-        embeddings = [parts(side)[0] for side in batch.sides]
-        inputs = [*embeddings, batch.bias, batch.temperature, batch.weights]
-        return cls.apply(loss, batch, route, torch.is_grad_enabled(), *inputs)
+    """A mean, with the gradient of its sum. Second derivatives go through the loss's hooks."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Any, batch: Batch, route: Any, has_grad: bool, *inputs: Any) -> Any:
-        needs = [has_grad and need for need in ctx.needs_input_grad[4:]]
-        # The temperature's gradient follows from that of the anchors, and of the negatives.
-        needs[ANCHORS], needs[_BIAS] = any(needs), any(needs)
-        needs[CANDIDATES] &= not batch.within
-        needs[NEGATIVES] |= batch.within and any(needs)
-        grads = [
-            x.new_zeros(x.shape) if need and x is not None else None
-            for x, need in zip(inputs[:4], needs, strict=False)
-        ]
-        in_place = [grads[ANCHORS], grads[ANCHORS], *grads[2:]] if batch.within else grads
-        losses, count = route(batch, in_place)
-        ctx.count, ctx.loss, ctx.batch = max(count, 1), loss, _holding(batch, [None] * 6)
-        ctx.save_for_backward(*inputs, *grads, losses)
-        return (losses if batch.weights is None else losses * batch.weights).sum() / ctx.count
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        ctx.loss, ctx.batch, value, ctx.count, grads, *inputs = arguments
+        ctx.save_for_backward(*inputs, *grads)
+        return value.clone()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, for_a, for_b, for_negatives, for_bias, losses = ctx.saved_tensors
-        needs = ctx.needs_input_grad[4:]
-        if torch.is_grad_enabled():
-            # Aliases, because one input may be another, or be computed from it.
-            inputs = [None if x is None else x.view_as(x) for x in inputs]
-            value = chunks.mean(ctx.loss, _holding(ctx.batch, inputs), None, are_built_in=True)
-            wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
-            found = iter(
-                torch.autograd.grad(value, wanted, upstream, True, True, allow_unused=True)
-            )
-            return None, None, None, None, *(next(found) if need else None for need in needs)
-        # Scores are linear in each side, so scaling a side is the same as scaling the logits.
-        weight, scale = upstream[0] / ctx.count, inputs[4].reciprocal()
-        stretch = torch.dot(for_a.flatten(), inputs[ANCHORS].flatten())
-        if ctx.batch.within:  # The anchors are then on both sides, except against the negatives.
-            stretch = (
-                stretch + (0 if for_negatives is None else (for_negatives * inputs[2]).sum())
-            ) / 2
-        grads = for_a, for_b, for_negatives, for_bias, -stretch * scale, losses
-        factors = *[weight * scale] * 3, weight, weight * scale, weight
-        scaled = zip(grads, factors, needs, strict=True)
-        return (
-            None,
-            None,
-            None,
-            None,
-            *(x * f if n and x is not None else None for x, f, n in scaled),
-        )
+        saved = ctx.saved_tensors  # Six inputs, and their gradients.
+        if not torch.is_grad_enabled():
+            factor = upstream[0] / max(ctx.count, 1)
+            return *[None] * 5, *(None if grad is None else grad * factor for grad in saved[6:])
+        # Aliases, because one input may be another, or be computed from it.
+        inputs: Any = [None if x is None else x.view_as(x) for x in saved[:6]]
+        value = chunks.mean(ctx.loss, _holding(ctx.batch, inputs), None)
+        wanted = [x for x in inputs if x is not None and x.requires_grad]
+        found = torch.autograd.grad(value, wanted, upstream, create_graph=True, allow_unused=True)
+        remaining = iter(found)
+        return tuple(next(remaining) if need else None for need in ctx.needs_input_grad)
 
 
 def _holding(batch: Batch, inputs: Sequence[Any]) -> Batch:

@@ -31,7 +31,7 @@ class Batch:
     terms: Sequence[Term]  # The blocks of scores, in their order.
     symmetric: bool
     temperature: Tensor
-    bias: Tensor | None
+    bias: Any  # A 0-d tensor, if the loss has a bias.
     margins: Margins
     guide: PerSide  # A guide model's unit vectors.
     tile_size: int | None
@@ -84,9 +84,8 @@ class Batch:
                 "`directions` needs row i of the anchors to match row i of the candidates. Leave "
                 "it out of a loss that passes `labels=` or `views=`."
             )
-        if (CANDIDATES, NEGATIVES) in self.terms and (
-            negatives % anchors if anchors else negatives
-        ):
+        left_over = negatives % anchors if anchors else negatives
+        if left_over and (CANDIDATES, NEGATIVES) in self.terms:
             raise UsageError(
                 f'"doc_to_doc" needs equally many negatives for each anchor, but got {negatives} '
                 f'for {anchors}. Pass K for each, one after another, or use "positive_to_positive".'

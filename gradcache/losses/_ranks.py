@@ -83,11 +83,10 @@ def positions(batch: Batch, side: int) -> Tensor:
 def _align(group: Communicator, batch: Batch) -> None:
     """Give the batch all ranks' counts, and the same token lengths and `requires_grad` on each."""
     sides = {n: side for n, side in enumerate(batch.sides) if side is not None}
-    scalars = {
-        name: x for name in ("temperature", "bias") if (x := getattr(batch, name)) is not None
-    }
+    scalars = {"temperature": batch.temperature}
+    scalars |= {} if batch.bias is None else {"bias": batch.bias}
     tensors = [*(part for side in sides.values() for part in parts(side)), *scalars.values()]
-    # The ranks exchange integers: one bit for each tensor that needs a gradient, sizes, and bits.
+    # The ranks exchange integers: flags for `requires_grad`, sizes, and the scalars' bits.
     needs = sum(x.requires_grad << bit for bit, x in enumerate(tensors))
     numbers = [needs * torch.is_grad_enabled()]
     numbers += [n for side in sides.values() for n in (len(parts(side)[0]), _length(side))]

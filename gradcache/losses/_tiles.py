@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradcache.losses._pairs import ANCHORS, CANDIDATES, NEGATIVES, NOTHING, Batch, PerSide
+from gradcache.losses._pairs import ANCHORS, CANDIDATES, NEGATIVES, Batch, PerSide
 from gradcache.losses._ring import Message, circulate
 
 _LOG2_E = math.log2(math.e)  # `exp2` is up to four times as fast as `exp`.
@@ -58,9 +58,8 @@ def softmax(batch: Batch, grads: PerSide, weights: Tensor, kept: Tensor | None) 
                 slopes += logits.sub_(of["total"]).exp_().mul_(of["weight"])
         elif "total" in of:
             of_columns = of["weight"] * (shift - of["total"]).exp()
-            slopes = logits.exp2_().mul_(
-                torch.add(factors[tile.rows], of_columns, out=tile.scratch)
-            )
+            torch.add(factors[tile.rows], of_columns, out=tile.scratch)
+            slopes = logits.exp2_().mul_(tile.scratch)
         else:
             slopes = logits.exp2_().mul_(factors[tile.rows])
         _add_products(batch, grads, tile, slopes)
@@ -105,7 +104,7 @@ def _logsumexps(batch: Batch, shift: int | None) -> list[Tensor]:
     return list(sums if shift is None else sums.log() + shift)
 
 
-def softplus_sum(batch: Batch, grads: PerSide = NOTHING) -> tuple[Tensor, Tensor]:
+def softplus_sum(batch: Batch, grads: PerSide) -> tuple[Tensor, Tensor]:
     """The sum of softplus(logit + bias) over the negatives, and its derivative in the bias.
 
     The gradient, which is added to `grads`, needs nothing from other tiles. So one pass will do.
@@ -113,7 +112,7 @@ def softplus_sum(batch: Batch, grads: PerSide = NOTHING) -> tuple[Tensor, Tensor
     sums = [batch.temperature.new_zeros(2)]
 
     def add(tile: _Tile) -> None:
-        total = _softplus_sum(tile.logits.add_(batch.bias), tile.scratch)  # type: ignore[arg-type]
+        total = _softplus_sum(tile.logits.add_(batch.bias), tile.scratch)
         sums.append(torch.stack([total, tile.logits.sigmoid_().sum()]))
         if grads[ANCHORS] is not None:
             _add_products(batch, grads, tile, tile.logits)
@@ -169,15 +168,14 @@ def _visit(
     buffers = a.new_empty(2, min(size, len(a)) * min(size, max(counts)))
     # In a symmetric matrix a tile serves for its mirror image, so half the tiles will do.
     is_mirrored = batch.within and side == CANDIDATES
-    period = len(a) // (1 if batch.has_labels else batch.views)  # Rows this far apart are a sample.
+    period = len(a) // (1 if batch.has_labels else batch.views)  # Between the views of a sample.
 
     def visit(owner: int, visitor: Message, answer: Any) -> None:
         last_row, first_column = len(a), 0
         if is_mirrored and 2 * abs(rank - owner) == len(counts):
             # Opposite ranks hold each other's rows, so each takes half of the pairs.
-            last_row, first_column = (
-                (len(a) // 2, 0) if rank < owner else (len(a), counts[owner] // 2)
-            )
+            last_row = len(a) // 2 if rank < owner else len(a)
+            first_column = 0 if rank < owner else counts[owner] // 2
         is_triangle = is_mirrored and owner == rank
         for rows in spans(0, last_row, size):
             scaled = a[rows] * scale
@@ -189,11 +187,7 @@ def _visit(
                 if shift:
                     logits.sub_(shift * _LOG2_E)
                 if owner == rank and side == CANDIDATES:  # A positive is on its anchor's rank.
-                    offsets = range(1 - shape[0], shape[1])
-                    for offset in offsets[
-                        (rows.start - columns.start - offsets[0]) % period :: period
-                    ]:
-                        logits.diagonal(offset).fill_(-math.inf)
+                    _leave_out_diagonals(logits, rows.start - columns.start, period)
                 if "ids" in of:
                     logits.masked_fill_(ids[ANCHORS][rows, None] == of["ids"], -math.inf)
                 adds = answer is not None and not (is_triangle and rows == columns)
@@ -203,6 +197,13 @@ def _visit(
     own = {name: x for name, x in own.items() if x is not None}
     hops = len(counts) // 2 if is_mirrored else None
     circulate(batch.group, counts, own, visit, total, in_logs=in_logs, hops=hops)
+
+
+def _leave_out_diagonals(logits: Tensor, offset: int, period: int) -> None:
+    """The diagonal at `offset`, and those that lie a multiple of `period` away from it."""
+    diagonals = range(1 - logits.shape[0], logits.shape[1])
+    for diagonal in diagonals[(offset - diagonals.start) % period :: period]:
+        logits.diagonal(diagonal).fill_(-math.inf)
 
 
 def spans(start: int, stop: int, size: int) -> list[slice]:

@@ -25,6 +25,8 @@ JOBS = {  # Each with its rounds on a CPU. An accelerator is quick enough for mo
     "audit": (audit.cost, 1000),
     "losses": (losses.large, 3),
     "small-losses": (losses.small, 301),
+    "maxsim": (losses.maxsim, 5),
+    "margins": (losses.margins, 3),
 }
 
 

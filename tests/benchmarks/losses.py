@@ -1,12 +1,13 @@
 """The losses, forward and backward, against the dense ones of open_clip and lightly."""
 
 import torch
+from torch.nn.functional import cross_entropy, normalize
 
 from gradcache import losses
 from tests.benchmarks import peers
-from tests.benchmarks.harness import DEVICE, compare, markdown
+from tests.benchmarks.harness import DEVICE, compare, markdown, table
 
-PEER, PLAIN, FLOOR = "Peer", "Without oneDNN", "Four bare products"
+PEER, FLOOR = "Peer", "Four bare products"
 
 
 def four_products(a, b, side=1024):
@@ -18,17 +19,6 @@ def four_products(a, b, side=1024):
             torch.mm(rows, columns.T, out=tile)
             row_sums.addmm_(tile, columns)
             column_sums.addmm_(tile.T, rows)
-
-
-def without_onednn(method):
-    def run():
-        enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
-        try:
-            method()
-        finally:
-            torch.backends.mkldnn.enabled = enabled
-
-    return run
 
 
 def problem(name, rows, width):
@@ -50,8 +40,6 @@ def one_loss(name, rows, width, rounds):
         "gradcache": lambda: ours(*arguments).backward(),
         PEER: lambda: peer(*arguments).backward(),
     }
-    if rows > 1024 and DEVICE.type == "cpu":
-        methods[PLAIN] = without_onednn(methods["gradcache"])
     if rows > 1024 and name == "CLIP":
         methods[FLOOR] = lambda: four_products(a, b)
     return compare(methods, [a, b], reference=[PEER], ungraded=[FLOOR], rounds=rounds)
@@ -81,3 +69,32 @@ def large(rounds):
 
 def small(rounds):
     return all_losses(128, rounds)
+
+
+def maxsim(rounds, rows=128, width=128):
+    """Queries of 32 tokens against documents of 90 to 180."""
+    queries, documents = (torch.randn(rows, n, width, device=DEVICE) for n in (32, 180))
+    lengths = torch.randint(90, 181, (rows, 1), device=DEVICE)
+    masks = torch.ones(rows, 32, device=DEVICE) > 0, torch.arange(180, device=DEVICE) < lengths
+    tokens = queries.requires_grad_(), documents.requires_grad_()
+    ours, (name, scores) = losses.MaxSimLoss(), peers.maxsim()
+
+    def theirs():
+        found = scores(*(normalize(x, dim=2) for x in tokens), *masks)
+        cross_entropy(found, torch.arange(rows, device=DEVICE)).backward()
+
+    methods = {"gradcache": lambda: ours(*zip(tokens, masks, strict=True)).backward(), name: theirs}
+    return table(compare(methods, tokens, reference=[name], rounds=rounds))
+
+
+def margins(rounds, rows=8192, width=512):
+    """The guide is as wide as the model. Each method computes another loss, so none is graded."""
+    a, b = (torch.randn(rows, width, device=DEVICE, requires_grad=True) for _ in "ab")
+    guide = tuple(torch.randn(2, rows, width, device=DEVICE))
+    plain, with_margin = losses.InfoNCELoss(), losses.InfoNCELoss(absolute_margin=0.02)
+    methods = {
+        "`InfoNCELoss`": lambda: plain(a, b).backward(),
+        "With a margin": lambda: with_margin(a, b).backward(),
+        "With a guide": lambda: plain(a, b, guide=guide).backward(),
+    }
+    return table(compare(methods, [a, b], rounds=rounds))

@@ -47,6 +47,23 @@ def loss(name):
     return lambda a, b, *extra: peer(normalize(a), normalize(b), *extra)
 
 
+def dense_maxsim(queries, documents, query_mask, mask):
+    dots = torch.einsum("qie,dje->qdij", queries, documents)
+    return (dots.masked_fill(~mask[:, None], -torch.inf).amax(3) * query_mask[:, None]).sum(2)
+
+
+def maxsim():
+    """The name and the function of the peer's late-interaction scores."""
+    module = optional("sentence_transformers.multi_vector_encoder.scoring")
+    if module is None:
+        return "Our rewrite in plain PyTorch", dense_maxsim
+
+    def scores(queries, documents, query_mask, mask):
+        return module.colbert_scores(queries, documents[:, None], query_mask, mask[:, None])
+
+    return "sentence-transformers", scores
+
+
 def replacements():
     """A sentence for each peer that is missing."""
     return [

@@ -106,6 +106,14 @@ def test_a_dense_loss_equals_the_peer_that_it_stands_in_for(name):
     torch.testing.assert_close(peers.DENSE[name](*arguments), peer(*arguments))
 
 
+@pytest.mark.parametrize("peer", ["sentence-transformers", "Our rewrite"])
+def test_maxsim_has_the_gradient_of_its_peer(monkeypatch, peer):
+    if peer == "Our rewrite":
+        monkeypatch.setattr(peers, "optional", lambda module: None)
+    *_, ours, theirs = losses.maxsim(rounds=1, rows=4, width=8).splitlines()
+    assert peer in theirs and float(ours.split("|")[-2]) < 1e-5
+
+
 def test_a_missing_peer_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightly.loss", None)
     result = losses.all_losses(8, rounds=1)

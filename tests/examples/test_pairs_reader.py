@@ -122,6 +122,21 @@ def test_named_encoding(read):
         read(table(), None, "ansi1")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["∑∫≈→ {}[]<>$%^&", "ÃƒÂ©", "東京", "😀", "# coding: utf-16-le"])
+@pytest.mark.parametrize("title", ["", "標題\n\n"])
+def test_texts_that_do_not_look_like_prose(read, encoding, text, title):
+    for end in ("", "\n"):  # UTF-16 needs an even number of bytes.
+        content = f"{title}query,positive\n{text},{text}{end}".encode(encoding)
+        assert read(content) == [Pair(text, text)]
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_one_byte_encoding_is_not_taken_for_utf_16(read, end):
+    with pytest.raises(PairsError, match="--encoding cp1252"):
+        read((table() + end).encode("cp1252"))
+
+
 def test_named_columns(read):
     content = table(["Frage", "Gute Antwort", "Falsch"])
     assert read(content, Columns("frage", "gute_antwort", ("FALSCH",))) == PAIRS

@@ -4,7 +4,6 @@ import importlib
 import os
 import platform
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -15,7 +14,6 @@ from tests.gpu_check.findings import Findings
 
 def machine():
     versions = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    versions += [f"triton {found.version}" for found in metadata.distributions(name="triton")][:1]
     if DEVICE.type == "cpu":
         return f"Rehearsal at small sizes, without a GPU: {hardware()}; {', '.join(versions)}."
     versions += [f"CUDA {torch.version.cuda}", f"cuDNN {torch.backends.cudnn.version()}"]

@@ -8,24 +8,20 @@ import torch
 
 import gradcache
 from gradcache import GradCacheError, losses
-_stripes=None
 from tests.support.dense_losses import assert_same
-from tests.support.loss_cases import KINDS, NAMES, VECTORS, Case, build
+from tests.support.loss_cases import KINDS, NAMES, Case, build, is_fused
 
 HOOKED = ["clip", "siglip", "infonce-negatives", "ntxent", "dcl", "supcon"]
 
 
-@pytest.mark.parametrize("name", VECTORS)
-def test_built_ins_are_fused(monkeypatch, name):
-    pass
-    case = Case(name, 7)
-    assert_same(case.actual(build(name, "fused"), logit_scale=3.0), case.expected(3.0), case.inputs)
+@pytest.mark.parametrize("name", NAMES)
+def test_built_ins_are_fused(name):
+    assert is_fused(lambda: Case(name, 7).actual(build(name, "fused")).backward())
 
 
 @pytest.mark.parametrize("name", HOOKED)
 @pytest.mark.parametrize("hook", ["similarity", "anchor_loss"])
-@pytest.mark.parametrize("on_instance", [False, True])
-@pytest.mark.parametrize("tile_size", [3, None])
+@pytest.mark.parametrize(("on_instance", "tile_size"), [(False, 3), (True, None)])
 def test_an_overridden_hook_is_never_fused(name, hook, on_instance, tile_size):
     def doubled(self, *args):
         return 2 * getattr(KINDS[name], hook)(self, *args)
@@ -80,7 +76,7 @@ def test_through_step(name):
     )
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["clip", "siglip", "infonce"])
 @pytest.mark.parametrize("temperature", [0, -0.1, math.inf])
 def test_a_temperature_must_be_positive(name, temperature):
     with pytest.raises(GradCacheError, match="positive"):

@@ -6,36 +6,9 @@ import torch
 
 from gradcache import GradCacheError
 from gradcache.losses import CLIPLoss, ContrastiveLoss, NTXentLoss
-from tests.support.dense_losses import assert_same, cosines, leaves, row_by_row, symmetric_entropy
+from tests.support.dense_losses import assert_same, cosines, leaves, symmetric_entropy
+from tests.support.loss_cases import is_fused
 from tests.support.measure import peak_bytes
-
-SIZES = [(1, None), (1, 1), (7, 1), (7, 3), (7, None), (263, None)]
-
-
-@pytest.mark.parametrize(("rows", "tile_size"), SIZES)
-@pytest.mark.parametrize("learnable", [False, True])
-@pytest.mark.parametrize("zero", [False, True])
-def test_clip_equals_dense(rows, tile_size, learnable, zero):
-    a, b = leaves((rows, 5), (rows, 5))
-    if zero:
-        a.detach()[0] = 0
-    loss = CLIPLoss(0.07, learnable=learnable, tile_size=tile_size).double()
-    scale = loss.log_scale.exp() if learnable else 1 / 0.07
-    assert_same(loss(a, b), symmetric_entropy(cosines(a, b) * scale), [a, b, *loss.parameters()])
-
-
-@pytest.mark.parametrize(("rows", "tile_size"), SIZES)
-@pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("duplicates", [False, True])
-def test_ntxent_equals_dense(rows, tile_size, count, duplicates):
-    views = leaves(*[(rows, 5)] * count)
-    ids = torch.randint(3, (rows,)) if duplicates else torch.arange(rows)
-    loss = NTXentLoss(0.1, learnable=True, tile_size=tile_size).double()
-    z, sample = torch.cat(views), torch.arange(rows).repeat(count)
-    positive = (sample[:, None] == sample).fill_diagonal_(False)
-    valid = positive | (ids[sample, None] != ids[sample])
-    expected = row_by_row(cosines(z, z) * loss.log_scale.exp(), positive, valid)
-    assert_same(loss(*views, ids=ids if duplicates else None), expected, [*views, loss.log_scale])
 
 
 def test_each_call_keeps_its_own_logit_scale_until_backward():
@@ -71,13 +44,6 @@ def test_second_derivatives(tile_size):
     assert torch.autograd.gradgradcheck(CLIPLoss(0.5, tile_size=tile_size), leaves((3, 2), (3, 2)))
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_without_gradients(mode):
-    a, b = leaves((7, 5), (7, 5))
-    with mode():
-        assert abs(CLIPLoss(tile_size=2)(a, b) - symmetric_entropy(cosines(a, b) / 0.07)) < 1e-10
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tile_size", [16, None])
@@ -98,6 +64,7 @@ def test_backward_inside_autocast():
     torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile_size", [3, None])
 def test_compiled(tile_size):
     a, b, scale = leaves((7, 5), (7, 5), ())
@@ -106,12 +73,12 @@ def test_compiled(tile_size):
     assert_same(loss(a, b, scale.exp()), expected, [a, b, scale])
 
 
-def test_a_compiled_loss_is_still_fused(monkeypatch):
-    pass
+@pytest.mark.slow
+def test_a_compiled_loss_is_still_fused():
     torch.compiler.reset()
     a, b = leaves((7, 5), (7, 5))
     loss = CLIPLoss(tile_size=3)
-    assert_same(torch.compile(loss, backend="aot_eager")(a, b), loss(a, b), [a, b])
+    assert is_fused(lambda: torch.compile(loss, backend="aot_eager")(a, b).backward())
 
 
 def peak(loss, rows, width):

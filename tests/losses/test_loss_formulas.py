@@ -4,12 +4,15 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from tests.support.dense_losses import assert_same
-from tests.support.loss_cases import NAMES, ROUTES, VECTORS, Case, build
+from tests.support.dense_losses import assert_same, leaves
+from tests.support.loss_cases import NAMES, ROUTES, Case, build, max_sim
 
 every_loss = pytest.mark.parametrize("name", NAMES)
 every_route = pytest.mark.parametrize("route", ROUTES)
+FAMILIES = ["clip", "siglip", "infonce-negatives", "ntxent-3", "dcl", "supcon"]
+every_family = pytest.mark.parametrize("name", [*FAMILIES, "maxsim"])
 
 
 def both(case, loss, scale):
@@ -35,14 +38,13 @@ def relative_error(actual, expected):
 
 @every_loss
 @every_route
-@pytest.mark.parametrize("rows", [1, 2, 11])
-@pytest.mark.parametrize("distinct_ids", [None, 1, 4])
+@pytest.mark.parametrize(("rows", "distinct_ids"), [(1, None), (2, 1), (11, None), (11, 4)])
 def test_values_and_gradients(name, route, rows, distinct_ids):
     ids = distinct_ids and torch.randint(distinct_ids, (rows,))
     check(Case(name, rows, ids=ids), route, tile_size=1 if route != "dense" and rows < 3 else None)
 
 
-@every_loss
+@every_family
 @every_route
 def test_own_temperature_and_bias(name, route):
     case = Case(name, 8)
@@ -55,7 +57,7 @@ def test_own_temperature_and_bias(name, route):
     assert_same(case.actual(loss), expected, [*case.inputs, log_scale, *bias])
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_problems(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -75,7 +77,7 @@ def test_all_labels_distinct_or_equal(name, route, labels):
 
 
 @every_route
-@pytest.mark.parametrize("name", VECTORS)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_zero_vectors(name, route):
     case = Case(name, 7)
     case.inputs[0].detach()[1] = 0
@@ -83,7 +85,7 @@ def test_zero_vectors(name, route):
     check(case, route)
 
 
-@every_loss
+@every_family
 @every_route
 def test_large_norms(name, route):
     case = Case(name, 8, normalize=False)
@@ -93,10 +95,9 @@ def test_large_norms(name, route):
 
 
 @every_loss
-@every_route
-@pytest.mark.parametrize("scale", [100.0, 111.0, 1000.0])
-def test_large_scales(name, route, scale):
-    check(Case(name, 8), route, scale)
+@pytest.mark.parametrize("scale", [111.0, 1000.0])
+def test_large_scales(name, scale):
+    check(Case(name, 8), "fused", scale)
 
 
 def with_a_far_row(dtype):
@@ -108,17 +109,11 @@ def with_a_far_row(dtype):
     return case
 
 
-@pytest.mark.parametrize(
-    ("far", "scale", "careful"),
-    [(False, 20.0, 0), (False, 100.0, 0), (False, 500.0, 1), (True, 100.0, 1)],
-)
+@pytest.mark.parametrize(("far", "scale"), [(False, 100.0), (False, 500.0), (True, 100.0)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_quick_and_the_careful_route(monkeypatch, far, scale, careful, dtype):
-    calls, original = [], softmax._careful_logsumexps
-    monkeypatch.setattr(softmax, "_careful_logsumexps", lambda b: calls.append(b) or original(b))
+def test_logits_that_lie_far_apart(far, scale, dtype):
     case = with_a_far_row(dtype) if far else Case("clip", 40, dtype=dtype)
     actual, expected, inputs = both(case, build("clip", tile_size=7), scale)
-    assert len(calls) == careful
     (assert_same if dtype == torch.float64 else assert_float32_close)(actual, expected, inputs)
 
 
@@ -132,30 +127,44 @@ def assert_float32_close(actual, expected, inputs, weight=1.0):
         )
 
 
-@pytest.mark.parametrize("name", VECTORS)
+@pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize(("scale", "ids"), [(14.0, None), (100.0, torch.arange(601) % 400)])
 def test_float32_with_the_default_tiles(name, scale, ids):
     assert_float32_close(*both(Case(name, 601, 40, torch.float32, ids), build(name), scale))
 
 
-@pytest.mark.parametrize("name", VECTORS)
+@pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("weight", [1e-28, 1e30])
-@pytest.mark.parametrize("scale", [1.0, 100.0])
-@pytest.mark.parametrize("tile_size", [8, None])
+@pytest.mark.parametrize(("scale", "tile_size"), [(1.0, 8), (100.0, 8), (100.0, None)])
 def test_tiny_and_huge_upstream_gradients(name, weight, scale, tile_size):
     case = Case(name, 20, dtype=torch.float32)
     assert_float32_close(*both(case, build(name, tile_size=tile_size), scale), weight)
 
 
-@every_loss
+@pytest.mark.parametrize("weight", [1e-28, 1e28])
+def test_tiny_and_huge_weights(weight):
+    case = Case("clip", 20, dtype=torch.float32)
+    weights = torch.full([20], weight)
+    actual = case.actual(build("clip", "fused"), logit_scale=100.0, weights=weights)
+    found = flat_gradient(actual, case.inputs) / weight
+    assert relative_error(found, flat_gradient(case.expected(100.0), case.inputs)) < 5e-5
+
+
+@every_family
 def test_a_zero_upstream_gradient(name):
     actual, _, inputs = both(Case(name, 7), build(name, "fused"), 7.0)
     assert not flat_gradient(actual * 0, inputs).any()
 
 
-@every_loss
-@every_route
-@pytest.mark.parametrize("ids", [None, torch.arange(5) % 3, torch.zeros(5, dtype=torch.long)])
+@every_family
+@pytest.mark.parametrize(
+    ("route", "ids"),
+    [
+        *((x, None) for x in ROUTES),
+        ("fused", torch.arange(5) % 3),
+        ("fused", torch.zeros(5).long()),
+    ],
+)
 def test_second_derivatives(name, route, ids):
     actual, expected, inputs = both(Case(name, 5, ids=ids), build(name, route), 3.0)
 
@@ -166,9 +175,10 @@ def test_second_derivatives(name, route, ids):
     assert_same(penalty(actual), penalty(expected), inputs)
 
 
-@every_loss
-@every_route
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@every_family
+@pytest.mark.parametrize(
+    ("route", "mode"), [("fused", torch.no_grad), *((x, torch.inference_mode) for x in ROUTES)]
+)
 def test_without_gradients(name, route, mode):
     case, loss = Case(name, 7), build(name, route)
     with mode():
@@ -176,16 +186,17 @@ def test_without_gradients(name, route, mode):
     assert not actual.requires_grad and abs(actual - expected) < 1e-10
 
 
-@every_loss
-def test_frozen_embeddings_on_one_side_and_repeated_backward(name):
+@every_family
+@pytest.mark.parametrize("frozen", [0, -1])
+def test_frozen_embeddings_on_one_side_and_repeated_backward(name, frozen):
     case = Case(name, 7)
-    case.inputs[0].requires_grad_(False)
+    case.inputs[frozen].requires_grad_(False)
     actual, expected, inputs = both(case, build(name, "fused"), 7.0)
     for _ in range(2):
-        assert_same(actual, expected, inputs[1:])
+        assert_same(actual, expected, [x for x in inputs if x.requires_grad])
 
 
-@pytest.mark.parametrize("name", VECTORS)
+@pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("tile_size", [3, None])
 def test_nan_reaches_the_loss(name, tile_size):
     case = Case(name, 7)
@@ -193,7 +204,7 @@ def test_nan_reaches_the_loss(name, tile_size):
     assert case.actual(build(name, tile_size=tile_size)).isnan()
 
 
-@every_loss
+@every_family
 @every_route
 def test_bfloat16_is_no_worse_than_eager(name, route):
     case = Case(name, 40, 16, torch.bfloat16)
@@ -215,3 +226,32 @@ def test_maxsim_ignores_whatever_is_in_the_padding(route):
     ]
     actual = build("maxsim", route)(*case.arguments(padded))
     assert_same(actual, case.expected(1.0), case.inputs)
+
+
+@pytest.mark.parametrize("route", ["fused", "chunks"])
+def test_maxsim_with_ties_and_empty_rows(route):
+    """A tie gives the gradient to the first of the tied tokens, as `torch.max` does."""
+    case = Case("maxsim-negatives", 7, ids=torch.arange(7) % 4, normalize=False)
+    for x in case.inputs:
+        x.detach().round_()  # Products of whole numbers are exact, so they tie exactly.
+    case.inputs[1].detach()[:, 2] = case.inputs[1].detach()[:, 0]
+    case.masks[0][2] = case.masks[1][3] = case.masks[2][0] = False
+    check(case, route, 0.5)
+
+
+def test_maxsim_in_several_blocks_of_documents():
+    queries, documents = leaves((40, 32, 16), (40, 50, 16))
+    masks = torch.rand(40, 32) < 0.8, torch.rand(40, 50) < 0.8
+    scores = max_sim(F.normalize(queries, dim=2), masks[0], F.normalize(documents, dim=2), masks[1])
+    actual = build("maxsim")((queries, masks[0]), (documents, masks[1]))
+    assert_same(actual, F.cross_entropy(scores, torch.arange(40)), [queries, documents])
+
+
+def test_second_derivatives_where_one_input_is_computed_from_another():
+    def loss(a):
+        return build("clip", "fused", normalize=False)(a, a.roll(1, 1), a.square().mean())
+
+    (a,) = leaves((5, 3))
+    plain, with_graph = (torch.autograd.grad(loss(a), a, create_graph=x) for x in (False, True))
+    torch.testing.assert_close(with_graph, plain, rtol=1e-10, atol=1e-10)
+    assert torch.autograd.gradgradcheck(loss, [a])

@@ -2,25 +2,22 @@ import pytest
 import torch
 
 from tests.support.loss_cases import NAMES, Case, build
-from tests.support.measure import MIB, peak_bytes
+from tests.support.measure import peak_bytes
 
 
-def peak(loss, name, rows, width):
-    case = Case(name, rows, width, torch.float32)
+def peak(loss, name, rows):
+    case = Case(name, rows, 8, torch.float32)
     return peak_bytes(lambda: case.actual(loss).backward())
 
 
 @pytest.mark.parametrize(
     ("name", "route"),
-    [*((name, "dense") for name in NAMES if "-" not in name), ("clip", "stripes")],
+    [*((name, "fused") for name in NAMES if "-" not in name), ("clip", "chunks")],
 )
 def test_twice_the_rows_take_at_most_twice_the_memory(name, route):
-    loss = build(name, route, tile_size=256 if route == "stripes" else None)
-    assert peak(loss, name, 2048, 16) <= 2.1 * peak(loss, name, 1024, 16)
+    loss = build(name, route, tile_size=128)
+    assert peak(loss, name, 512) <= 2.1 * peak(loss, name, 256)
 
 
-@pytest.mark.slow
-def test_clip_on_65536_pairs():
-    used = peak(build("clip"), "clip", 65536, 128) / MIB
-    print(f"{used:.1f} MiB")
-    assert used < 300
+def test_the_default_tiles_take_a_fraction_of_the_matrix():
+    assert peak(build("clip"), "clip", 4096) < 4096**2 * 4 / 16

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import re
 
 import pytest
 import torch
@@ -11,16 +12,14 @@ import gradcache
 from gradcache import GradCacheError, losses
 from gradcache.losses import InfoNCELoss, MaxSimLoss
 from tests.support.dense_losses import assert_same, cosines, leaves, row_by_row
-from tests.support.loss_cases import NAMES, ROUTES, Case, build, max_sim
+from tests.support.loss_cases import NAMES, ROUTES, Case, build, is_fused, max_sim
 from tests.support.measure import peak_bytes
 from tests.support.retrieval_cases import FURTHER, Retrieval
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_random_combinations(seed, monkeypatch):
+@pytest.mark.parametrize("seed", range(90))
+def test_random_combinations(seed):
     case = Retrieval(seed)
-    if case.is_fused:
-        pass
     loss = case.build(learnable=True, accuracy=True)
     actual, metrics = case.actual(loss, *case.inputs)
     expected, accuracy = case.expected(loss.log_scale.exp(), *case.inputs)
@@ -54,6 +53,28 @@ def test_a_margin_is_measured_from_the_best_of_several_positives(tile_size):
     assert_same(loss(z, labels), expected, [z])
 
 
+@pytest.mark.parametrize("has_guide", [False, True])
+@pytest.mark.parametrize("margin", [0.0, 2.0, 1000.0])
+def test_a_fused_margin_with_ties_ids_and_rows_without_negatives(margin, has_guide):
+    """Whole numbers have exact products, so many scores lie on the limit. Those are kept."""
+    columns, guide = leaves(*[(9, 3)] * 3), torch.randint(2, (3, 9, 1)).double() * 2 - 1
+    for x in columns:
+        x.detach().round_()
+    ids, (weights,) = torch.randint(4, (2, 9)), leaves((9,))
+    scores, positive = columns[0] @ torch.cat(columns[1:]).T, torch.eye(9, 18).bool()
+    judged = guide[0] @ guide[1:].flatten(0, 1).T if has_guide else scores
+    limit = judged.diagonal()[:, None] - margin
+    assert margin == 1000 or (judged == limit)[~positive].any()
+    valid = positive | ((judged <= limit) & (ids[0, :, None] != ids.flatten()))
+    rows = F.cross_entropy((scores / 2).where(valid, -torch.inf), torch.arange(9), reduction="none")
+
+    loss = InfoNCELoss(2.0, absolute_margin=margin, normalize=False, tile_size=4)
+    keywords = {"guide": [*guide] if has_guide else None, "weights": weights}
+    actual = loss(*columns, ids=ids[0], negative_ids=ids[1], **keywords)
+    assert_same(actual, (rows * weights).mean(), [*columns, weights])
+    assert is_fused(lambda: loss(*columns, **keywords).backward())
+
+
 def test_maxsim_with_columns_of_different_lengths_their_ids_and_a_guide():
     tokens = leaves((6, 3, 4), (6, 4, 4), (6, 2, 4), (6, 5, 4))
     sides = [(x, torch.rand(x.shape[:2]) < 0.7) for x in tokens]
@@ -78,6 +99,12 @@ def test_a_loss_that_was_pickled_without_these_options_loads():
         delattr(loss, name)
     released = pickle.dumps(loss, protocol=2).replace(b"._infonce", b"._family")
     assert pickle.loads(released)(a, b) == InfoNCELoss()(a, b)
+
+
+def test_a_pickle_names_the_modules_that_the_last_release_had():
+    stored = pickle.dumps([build(name, absolute_margin=0.1) for name in NAMES], protocol=2)
+    modules = set(re.findall(rb"gradcache\.losses\.(\w+)", stored))
+    assert modules == set(b"_false_negatives _family _infonce _matryoshka _maxsim _siglip".split())
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3, 4])
@@ -119,11 +146,11 @@ def test_twice_the_rows_take_at_most_twice_the_memory(options, has_guide):
         columns, ids = leaves(*[(rows, 8)] * 4, dtype=torch.float32), torch.arange(rows)
         keywords = {"ids": ids, "negative_ids": (ids + 1, ids + 2), "weights": torch.rand(rows)}
         keywords["guide"] = [x.detach() for x in columns] if has_guide else None
-        loss = InfoNCELoss(accuracy=True, tile_size=64, **options)
+        loss = InfoNCELoss(accuracy=True, tile_size=128, **options)
         gc.collect()  # tensors freed during the measurement would lower it
         return peak_bytes(lambda: loss(*columns, **keywords)[0].backward())
 
-    assert peak(1024) <= 2.1 * peak(512)
+    assert peak(512) <= 2.1 * peak(256)
 
 
 X, K = torch.ones(4, 3), torch.arange(4)

@@ -156,6 +156,16 @@ def check_views(rank, world):
             compare(lambda ids, *z: loss(*z, ids=ids), reference, inputs, own, [loss.log_scale])
 
 
+def check_logits_that_lie_far_apart(rank, world):
+    """One rank's long vectors make all ranks shift each row and column by its own maximum."""
+    for own in owns(rank, world):
+        inputs = leaves((ROWS, 5), (ROWS, 5))
+        inputs[0].detach()[0] *= 20
+        for kind in (losses.CLIPLoss, losses.NTXentLoss):
+            alone = kind(2.0, normalize=False, distributed=False)
+            compare(kind(2.0, normalize=False, tile_size=3), alone, inputs, own)
+
+
 def check_siglip(rank, world):
     eye = torch.eye(ROWS, dtype=torch.bool)
     for own, loss, frozen in itertools.product(

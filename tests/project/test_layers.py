@@ -66,7 +66,7 @@ def test_few_files_reach_for_private_members():
     own |= {n.id for _, n in nodes(ast.Name) if isinstance(n.ctx, ast.Store)}
     own |= {n.attr for _, n in nodes(ast.Attribute) if ast.unparse(n.value) == "self"}
     own |= {"_replace"}  # A named tuple's, which is public.
-    allowed = "_torch", "_parallel", "integrations", "_random.py", "losses/_fused/products.py"
+    allowed = "_torch", "_parallel", "integrations", "_random.py"
     names = [(path, node.attr) for path, node in nodes(ast.Attribute, allowed)]
     for path, node in nodes(ast.ImportFrom, allowed):
         if not node.module.startswith("gradcache"):

@@ -16,7 +16,7 @@ sys.path.insert(0, "site")
 import torch, gradcache
 package = pathlib.Path(gradcache.__file__).resolve().parent
 assert package.parent == pathlib.Path("site").resolve() and (package / "py.typed").exists()
-extras = {"transformers", "lightning", "accelerate", "opacus", "torchvision", "triton"}
+extras = {"transformers", "lightning", "accelerate", "opacus", "torchvision"}
 assert not extras & set(sys.modules), extras & set(sys.modules)
 model, x = torch.nn.Linear(4, 3), torch.randn(8, 4)
 gradcache.step((model, model), [gradcache.split(x, 2)] * 2, gradcache.losses.CLIPLoss())

@@ -1,6 +1,7 @@
 """Every built-in loss beside its dense formula, which is written without the library."""
 
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,7 @@ KINDS = {
 }
 NAMES = list(KINDS)
 VECTORS = [name for name in NAMES if not name.startswith("maxsim")]
-ROUTES = ["dense", "fused", "stripes"]
+ROUTES = ["dense", "fused", "chunks"]
 
 
 def with_own_hook(kind):
@@ -37,8 +38,15 @@ def with_own_hook(kind):
     return Subclass
 
 
+def is_fused(call):
+    """Whether `call` does without the hooks, which could not work without `Pairs.positive`."""
+    with mock.patch.object(losses.Pairs, "positive", new_callable=mock.PropertyMock) as positive:
+        call()
+    return not positive.called
+
+
 def build(name, route="dense", *, tile_size=None, **options):
-    kind = with_own_hook(KINDS[name]) if route == "stripes" else KINDS[name]
+    kind = with_own_hook(KINDS[name]) if route == "chunks" else KINDS[name]
     loss = kind(tile_size=tile_size or (None if route == "dense" else 3), **options)
     return losses.MatryoshkaLoss(loss, [2, 4], [0.5, 2.0]) if name == "matryoshka" else loss
 

@@ -1,9 +1,7 @@
 """The losses, forward and backward, beside their peers or a dense loss."""
 
-import logging
 from contextlib import nullcontext
 from functools import partial
-from logging.handlers import BufferingHandler
 
 import torch
 
@@ -68,9 +66,6 @@ def timed_line(name, rows, setting):
 
 
 def check(findings):
-    logger, log = logging.getLogger("gradcache"), BufferingHandler(capacity=10_000)
-    logger.setLevel(logging.INFO)
-    logger.addHandler(log)
     findings.say(
         f"The width is {WIDTH}. The peers are open_clip and lightly, and their time is a multiple "
         f"of ours. Errors are against a dense loss in float64, at {GRADED_ROWS:,} rows."
@@ -86,5 +81,3 @@ def check(findings):
             lines = [timed_line(name, rows, each) for name in peers.DENSE for each in SETTINGS]
             header = ["Loss, rows, precision", "Time (ms)", "Peer", "Peak (MiB)", "Peer's peak"]
             findings.say(markdown(header, lines))
-    if messages := dict.fromkeys(f"- {record.getMessage()}" for record in log.buffer):
-        findings.say("The library logged these choices:\n\n" + "\n".join(messages))
