@@ -15,10 +15,10 @@ from gradcache._audit.trials import Fit, Trial, fit_output, is_blank, scale_erro
 from gradcache._cache.layout import Layout
 from gradcache._cache.outputs import differences, is_within
 from gradcache._cache.replay_check import CAUSES
+from gradcache._compat import is_persistent
 from gradcache._precision import LIMITS, distance
 from gradcache._state.buffers import Slot
 from gradcache._state.moving import Rule
-from gradcache._torch.modules import is_persistent
 
 _SURE = 30  # A distance this many times the limit for rounding needs no second look.
 _SCALE = 0.02  # The most that rounding to 16 bits changes the scale of an output.
@@ -43,6 +43,7 @@ class Verdict:
     untrims: bool = False
     mixes: bool = False  # Whether a sample was seen to affect another's output.
     is_repeatable: bool = False  # Whether two equal calls gave equal bits.
+    is_linear: bool | None = None  # Whether its backward pass is, if that was measured.
     is_random: bool = False  # Whether some fault may be due to draws that could not be held.
     is_doubtful: bool = False  # Whether more precision could change this verdict.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from gradcache._errors import InexactError, UsageError
-from gradcache._model.inventory import Inventory
+from gradcache._inventory import Inventory
 from gradcache._precision import LIMITS, distance, without_autocast
 from gradcache._random import Randomness
 from gradcache._ranks.gather import last_meeting
