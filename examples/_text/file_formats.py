@@ -69,9 +69,13 @@ def _encoding(content: bytes, named: str | None) -> str:
         preemptive_behaviour=False,
     )
     # The library ranks readings by how much they look like prose, which a table need not be.
-    best = max(readings, key=lambda x: sum(map(str(x).count, '\r\n"')) - str(x).count("\0"))
+    best = max(readings, key=lambda reading: _separators(str(reading)))
     is_known = best.bom or (named is None and best.encoding != "latin_1")
     return best.encoding.replace("_", "-") if is_known else named or "utf-8"
+
+
+def _separators(text: str) -> int:
+    return 0 if "\0" in text else sum(map(text.count, '\r\n"'))
 
 
 def _plain(text: str) -> str:

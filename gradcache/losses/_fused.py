@@ -163,7 +163,7 @@ def _by_rows(whole: Batch, grads: PerSide, scorer: Scorer, size: int) -> _Result
         logits = torch.log_softmax(logits, 1, out=judged)
         losses[rows] = -logits.diagonal(first)
         if grads[ANCHORS] is not None:
-            logits.exp_().diagonal(first).sub_(1)
+            logits.mul_(tiles.LOG2_E).exp2_().diagonal(first).sub_(1)  # The softmax, less 1.
             if whole.weights is not None:
                 logits.mul_(whole.weights[rows, None])
             slopes = logits.split([whole.total(side) for side in sides], dim=1)

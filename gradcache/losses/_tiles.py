@@ -10,7 +10,7 @@ from torch import Tensor
 from gradcache.losses._pairs import ANCHORS, CANDIDATES, NEGATIVES, Batch, PerSide
 from gradcache.losses._ring import Message, circulate
 
-_LOG2_E = math.log2(math.e)  # `exp2` is up to four times as fast as `exp`.
+LOG2_E = math.log2(math.e)  # `exp2` is up to four times as fast as `exp`, more on underflow.
 # Shifted sums within e**±62 leave float32 room for terms that matter and for their reciprocals.
 _RANGE = 62
 _HEADROOM = 50
@@ -129,7 +129,7 @@ def _softplus_sum(logits: Tensor, scratch: Tensor) -> Tensor:
     loss of precision, since (1 + x)(1 + y) = 1 + (x + y + xy).
     """
     total = torch.clamp(logits, min=0, out=scratch).sum()
-    x = torch.abs(logits, out=scratch).mul_(-_LOG2_E).exp2_().view(-1)
+    x = torch.abs(logits, out=scratch).mul_(-LOG2_E).exp2_().view(-1)
     for _ in range(6 if x.is_cpu else 0):  # Each x is at most 1, so the products stay below 2**64.
         if len(x) % 2 == 0:
             x, y = x.view(2, -1)
@@ -162,7 +162,7 @@ def _visit(
     if not batch.total(side):
         return
     a, counts, rank, ids = batch.sides[ANCHORS], batch.counts[side], batch.rank, batch.ids
-    scale = (1 if shift is None else _LOG2_E) / batch.temperature
+    scale = (1 if shift is None else LOG2_E) / batch.temperature
     # On a CPU a tile should stay in cache. Elsewhere it should outlast a kernel launch.
     size = batch.tile_size or (512 if a.is_cpu else 4096)
     buffers = a.new_empty(2, min(size, len(a)) * min(size, max(counts)))
@@ -185,7 +185,7 @@ def _visit(
                 logits, scratch = (x[: math.prod(shape)].view(shape) for x in buffers)
                 torch.mm(scaled, of["vectors"].T, out=logits)
                 if shift:
-                    logits.sub_(shift * _LOG2_E)
+                    logits.sub_(shift * LOG2_E)
                 if owner == rank and side == CANDIDATES:  # A positive is on its anchor's rank.
                     _leave_out_diagonals(logits, rows.start - columns.start, period)
                 if "ids" in of:
