@@ -100,6 +100,7 @@ def _softmax(batch: Batch, grads: PerSide, is_decoupled: bool) -> _Result:
         losses = -F.logsigmoid(total - negatives).mean(0) + (total - average)
         shares = (negatives - total).sigmoid().mean(0)
     if grads[ANCHORS] is not None:
+        # A positive's slope is its share of the denominator, less its part in their mean.
         softmax, by_view = positives.softmax(1), (batch.views, 1, positives.shape[2])
         slopes = softmax - 1 / softmax.shape[1] - softmax * shares.view(by_view)
         slopes = (slopes * weights.view(by_view)).flatten(0, 1)

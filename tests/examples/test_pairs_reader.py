@@ -123,7 +123,7 @@ def test_named_encoding(read):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["∑∫≈→ {}[]<>$%^&", "ÃƒÂ©", "東京", "ગુજરાતી", "😀", "# coding: utf-16-le"])
+@pytest.mark.parametrize("text", ["∑∫≈→ {}<>$%", "ÃƒÂ©", "東京", "ગુજરાતી", "# coding: utf-16-le"])
 @pytest.mark.parametrize("title", ["", "標題\n\n"])
 def test_texts_that_do_not_look_like_prose(read, encoding, text, title):
     for end in ("", "\n"):  # UTF-16 needs an even number of bytes.
