@@ -3,6 +3,8 @@
 import random
 
 import numpy as np
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -161,10 +163,10 @@ ZEROS = {
 @pytest.mark.parametrize("name", ZEROS)
 def test_the_gradient_tells_whether_an_output_of_zero_is_a_sum_or_a_constant(name, size, dtype):
     def forward(model, x):
-        return (z := 100 * model.inner(x)), ZEROS[name](model, z)
+        return SimpleNamespace(rows=(z := 100 * model.inner(x)), zero=ZEROS[name](model, z))
 
     weights = {"bias": nn.Parameter(torch.zeros(1)), "scale": nn.Parameter(torch.ones(1))}
     model, x = Apply(forward, inner=mlp(), **weights).to(dtype), data(6, 4).to(dtype)
-    loss_fn = lambda z, zero: (z / 100 + zero).square().mean()  # noqa: E731
+    loss_fn = lambda z: (z.rows / 100 + z.zero).square().mean()  # noqa: E731
     tolerance = 1e-10 if dtype == torch.float64 else 1e-5
     assert_full_batch(model, x, size, loss_fn, tolerance=tolerance)
