@@ -66,8 +66,8 @@ def test_few_files_reach_for_private_members():
     own |= {n.id for _, n in nodes(ast.Name) if isinstance(n.ctx, ast.Store)}
     own |= {n.attr for _, n in nodes(ast.Attribute) if ast.unparse(n.value) == "self"}
     own |= {"_replace"}  # A named tuple's, which is public.
-    allowed = "_compat", "_distributed/_compat", "_distributed/deepspeed", "_distributed/others"
-    allowed += "integrations", "losses/_fused/products.py"
+    allowed = "_compat", "integrations"
+    allowed += "_distributed/_compat", "_distributed/deepspeed", "_distributed/others"
     names = [(path, node.attr) for path, node in nodes(ast.Attribute, allowed)]
     for path, node in nodes(ast.ImportFrom, allowed):
         if not node.module.startswith("gradcache"):
