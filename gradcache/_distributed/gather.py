@@ -81,7 +81,7 @@ def gather_rows(group: Communicator, tensor: Tensor, counts: Sequence[int]) -> T
     """`gather`, for ranks that already agree on the form, on `counts` and on `requires_grad`."""
     own = slice(start := sum(counts[: group.rank]), start + len(tensor))
 
-    def forward(tensor: Tensor) -> Tensor:
+    def compute(tensor: Tensor) -> Tensor:
         with group.sharing_errors():  # Memory may run out, so it is taken before the status.
             padded = tensor.new_zeros(max(counts), *tensor.shape[1:])
             padded[: len(tensor)] = tensor
@@ -97,7 +97,7 @@ def gather_rows(group: Communicator, tensor: Tensor, counts: Sequence[int]) -> T
         grad = _summed(group, "gather", grad, like)
         return None if grad is None else grad[own].to(like.dtype, copy=True)
 
-    return _Gather.apply(forward, backward, tensor)
+    return _Gather.apply(compute, backward, tensor)
 
 
 def shared(group: Communicator, value: Tensor) -> Tensor:
@@ -158,14 +158,14 @@ def _summed(group: Communicator, place: str, grad: Tensor | None, like: Tensor) 
 
 
 class _Collective(torch.autograd.Function):
-    """Computes `forward(tensor)`, and `backward(grad, like)` even if this rank has no gradient.
+    """Calls `compute(tensor)`, and later `backward(grad, like)`, even if this rank has no gradient.
 
     `like` has the output's shape, dtype and device, but not its values. The `ties` get no gradient.
     """
 
     @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, tensor: Tensor, *ties: Tensor) -> Tensor:
-        output = forward(tensor)
+    def forward(ctx: Any, compute: Any, backward: Any, tensor: Tensor, *ties: Tensor) -> Tensor:
+        output = compute(tensor)
         ctx.set_materialize_grads(False)
         ctx.rule, ctx.like, ctx.ties = (
             backward,

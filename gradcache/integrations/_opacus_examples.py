@@ -65,16 +65,17 @@ class Examples:
 
         Only records of one shape share a call, so padding in the forward cannot couple them.
         """
-        size, loss = self._safe_size(size), torch.zeros((), device=self._step.device)
-        for alike in self._records.alike():
-            for start in range(0, len(alike), size):
-                loss = loss + self._add(alike[start : start + size])
+        with shadowed(self._step.model, hooks_enabled=False):  # Opacus must not see the loss.
+            size, loss = self._safe_size(size), torch.zeros((), device=self._step.device)
+            for alike in self._records.alike():
+                for start in range(0, len(alike), size):
+                    loss = loss + self._add(alike[start : start + size])
         return loss
 
     def _add(self, members: list[int]) -> Tensor | float:
         forward, gradients = None, None
         with self._step.surviving_errors(leaves_out=len(members) == 1):
-            gradients = self._backward(forward := self._forward(members))
+            gradients = self._backward(forward := self._call(members))
         if forward is None or gradients is None:
             del forward  # Or its graph would stay alive.
             # One record's error must not take its neighbours out of the sum.
@@ -84,7 +85,7 @@ class Examples:
             self._step.doubts.append(f"Each record got its own loss. {forward.coupling}")
         return forward.losses.to(is_finite.device)[is_finite].sum()
 
-    def _forward(self, members: list[int]) -> Forward:
+    def _call(self, members: list[int]) -> Forward:
         step, count = self._step, len(members)
         with shadowed(step.model, hooks_enabled=True):
             outputs = step.encoder.call_on_copy(self._records.take(members))
@@ -107,10 +108,7 @@ class Examples:
 
     def _loss(self, outputs: Any) -> Tensor:
         """The loss gets copies, because it may write to its arguments."""
-        with shadowed(self._step.model, hooks_enabled=False):
-            return call_loss(self._step.loss_fn, _tree.map_tensors(torch.clone, outputs)).reshape(
-                ()
-            )
+        return call_loss(self._step.loss_fn, _tree.map_tensors(torch.clone, outputs)).reshape(())
 
     def _coupling(self, given: Any, losses: Tensor, seeds: list[Tensor]) -> str | None:
         """Why the loss of all these records is not the sum of their own. None if it seems to be."""
@@ -181,13 +179,13 @@ class Examples:
         try:
             with self._probe.rewinding():
                 if is_alike and size > 1:
-                    forward = self._forward(block)
+                    forward = self._call(block)
                     seeds = [_first_row(seed, len(block)) for seed in forward.seeds]
                     if _rows_with_a_gradient(self._backward(forward._replace(seeds=seeds))) > 1:
                         return _MIXED_GRADIENT
                 else:  # Opacus need not keep records apart that will never share a call.
-                    self._backward(self._forward(block[:1]))
-                    forward = self._forward(block)
+                    self._backward(self._call(block[:1]))
+                    forward = self._call(block)
         except NotSeparable as error:
             return str(error)
         return forward.coupling or (None if is_mixed is None else "")

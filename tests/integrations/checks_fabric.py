@@ -1,5 +1,6 @@
 """Under Lightning Fabric. Each check runs on one process and on two."""
 
+import pytest
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
@@ -58,6 +59,16 @@ def check_fabric_s_scaler_scales_once(rank, world):
         trained = train(rank, world, is_deferred, torch.float32, t.UPDATES, passes, plugins=plugin)
         assert plugin.scaler.state_dict()["_growth_tracker"] == t.UPDATES
         t.assert_trained(*trained, torch.float32, 1e-5)
+
+
+def check_fabric_still_refuses_a_backward_pass_that_skips_its_scaler(rank, world):
+    model, _, rows = t.task(torch.float32)
+    tower = Fabric(accelerator="cpu", plugins=ScaledOnly()).setup_module(model.text)
+    loss = gradcache.cached_loss(
+        tower, gradcache.split(default_collate(rows)["text"], 36), torch.sum
+    )
+    with pytest.raises(RuntimeError, match=r"fabric\.backward"):
+        loss.backward()
 
 
 def check_fabric_runs_both_passes_in_bf16(rank, world):

@@ -474,10 +474,11 @@ def test_a_run_is_counted_the_same_with_a_record_that_gives_nan():
 @pytest.mark.filterwarnings("ignore:Left out")
 def test_the_programs_own_error_is_raised_once_the_step_is_counted(take):
     model, optimizer, _, engine = private(mlp(), 1.0)
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError) as caught:
         take(
             model, classes(6), F.cross_entropy, optimizer, micro_batch=4, forward=lambda m, b: b[2]
         )
+    assert "b[2]" in str(caught.value.__cause__)  # The traceback still leads to the faulty line.
     assert engine.accountant.history == [(1.0, 0.1, 1)]
     assert not sum_before_noise(optimizer).any()
 
