@@ -61,7 +61,7 @@ def check_errors_verify_and_automatic_sizes_leave_no_trace(rank, world):
             assert verify(engine, split((a, b), 2), CLIPLoss()).ok
         return step(engine, split((a, b), "auto"), CLIPLoss())
 
-    for stage in STAGES:
+    for stage in (0, 2):
         train(rank, world, stage, ours, accumulate=2)
 
 

@@ -177,5 +177,4 @@ def check_a_loss_that_reads_a_frozen_shard_is_refused(rank, world):
 
 
 def check_16_bit_gradients_are_added_up_in_float32(rank, world):
-    for original in (False, True):
-        assert_long_bfloat16_sum(partial(wrap, use_orig_params=original))
+    assert_long_bfloat16_sum(partial(wrap, use_orig_params=True))

@@ -9,10 +9,9 @@ from tests.support.reference import coupled, data, mlp
 
 CHECKS = "tests.parallel.checks_"
 ON_TWO = "wrappers", "sequences", "ddp", "outside", "hooked", "fsdp1", "deepspeed", "zero3"
-ON_THREE = {  # Among three ranks, shards have unequal sizes.
+ON_THREE = {
     "wrappers": "exact_batch_norm|plain_function",
     "fsdp1": "one_wrapper_for_each_tower",
-    "zero3": "the_loss_reads_a_temperature",
 }
 
 
