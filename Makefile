@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(VENV)/peers
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 # This uses $(PYTHON) as it is and installs nothing, since a GPU machine may reach no registry.
@@ -34,6 +34,10 @@ gpu-check:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# luyug/GradCache, a peer for the benchmarks. It has our name on PyPI, so it goes in a folder apart.
+$(VENV)/peers: | $(BIN)/python
+	-$(BIN)/python -m pip install --quiet --no-deps --target $@ gradcache==0.0.1
 
 # One stamp file for each extra, renewed when the dependencies change.
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python

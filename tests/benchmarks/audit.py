@@ -18,11 +18,11 @@ def cost(rounds):
     """The audit is timed from inside, since its share is smaller than the noise between runs."""
     layers = (layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.GELU(), nn.Dropout()))
     model, x = nn.Sequential(*layers).to(DEVICE), torch.randn(ROWS, 8, 256)
-    on_arrival, audits, steps = Audit.on_arrival, [], []
+    examine, audits, steps = Audit._examine, [], []
 
-    def timed(*arguments):
+    def timed(*arguments, **options):
         start = time.perf_counter()
-        on_arrival(*arguments)
+        examine(*arguments, **options)
         audits[-1] += time.perf_counter() - start
 
     def take_step(check=True):
@@ -30,7 +30,7 @@ def cost(rounds):
         gradcache.step(model, batches, lambda z: z.square().mean(), check=check)
 
     seconds(lambda: take_step(check=False), DEVICE)
-    with mock.patch.object(Audit, "on_arrival", timed):
+    with mock.patch.object(Audit, "_examine", timed):
         for _ in range(rounds):
             audits.append(0.0)
             steps.append(seconds(take_step, DEVICE))

@@ -177,7 +177,7 @@ def on_graphs():
     return GIN(), [Batch.from_data_list(list(map(graph, row))) for row in sizes], two_views
 
 
-def unrecorded(rounds):
+def awkward_models(rounds):
     def measure(name, model, batches, forward, directory):
         encode = partial(forward, model.to(DEVICE))
         bare = partial(rivals.two_pass, encode, batches, LOSS)
@@ -227,4 +227,4 @@ def densenet(rounds, count=16):
             measure("Two samples in plain PyTorch", 2, two),
             measure(f"gradcache on {count}, with files", count, partial(step, directory)),
         ]
-    return markdown(["Method", "Seconds a sample", "Peak (MiB)", "Stash (MiB a sample)"], found)
+    return markdown(["Method", "Seconds a sample", "Peak (MiB)", "Stored (MiB a sample)"], found)

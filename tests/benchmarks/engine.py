@@ -10,6 +10,7 @@ import gradcache
 from tests.benchmarks import rivals
 from tests.benchmarks.harness import DEVICE, compare, table
 from tests.benchmarks.rivals import BARE, FULL
+from tests.support.reference import Calls
 
 SAMPLE, LATENT = (80, 105, 90), 700
 TWO = "Two samples, with their input"
@@ -78,7 +79,7 @@ def resnet(rounds):
     with tempfile.TemporaryDirectory() as directory:
         methods = {
             "gradcache": step,
-            "gradcache, stash in files": partial(step, offload=directory),
+            "gradcache, with files": partial(step, offload=directory),
             'gradcache, `batch_norm="micro"`': partial(step, batch_norm="micro"),
             **rivals.loops(partial(forward, model), whole.split(2), loss_fn),
             FULL: lambda: loss_fn(*forward(model, whole)).backward(),
@@ -100,12 +101,32 @@ def scaling(rounds):
     return table(compare(methods, model.parameters(), rounds=rounds))
 
 
+def few_rows(rounds):
+    """The loss reads only the hardest negative pair, so nearly all replays can be skipped."""
+    model, whole = make_encoder().to(DEVICE), torch.randn(128, *SAMPLE)
+    calls, forwards = Calls(model), {}
+
+    def hardest_pair(z):
+        return torch.corrcoef(z).triu(1).max()
+
+    def counted(name, run):
+        calls.count = 0
+        run()
+        forwards[name] = calls.count
+
+    bare = partial(rivals.two_pass, lambda x: (model(x.to(DEVICE)),), whole.split(2), hardest_pair)
+    runs = {"gradcache": partial(split_step, model, whole, hardest_pair), BARE: bare}
+    methods = {name: partial(counted, name, run) for name, run in runs.items()}
+    rows = compare(methods, model.parameters(), reference=[BARE], rounds=rounds)
+    return f"{table(rows)}\n\nThey make {forwards['gradcache']} and {forwards[BARE]} forwards."
+
+
 def overhead(rounds):
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).to(DEVICE)
     whole = torch.randn(1024, 8, device=DEVICE)
     batches = whole.split(2)
-    loops = rivals.loops(lambda x: (model(x),), batches, mean_feature_loss)
-    methods = {"gradcache": partial(split_step, model, whole, mean_feature_loss), BARE: loops[BARE]}
+    bare = partial(rivals.two_pass, lambda x: (model(x),), batches, mean_feature_loss)
+    methods = {"gradcache": partial(split_step, model, whole, mean_feature_loss), BARE: bare}
     ours, bare = compare(methods, model.parameters(), reference=[BARE], rounds=rounds)
     extra = 1e6 * (ours.seconds - bare.seconds) / len(batches)
     return f"{table([ours, bare])}\n\nThe engine adds {extra:.0f} µs to each micro-batch."

@@ -62,6 +62,11 @@ def test_loops_are_right_or_wrong_as_expected(loop, layer, right):
     assert found < 1e-12 if loop in right else found > page.WRONG
 
 
+def test_the_peers_own_loops_give_the_full_batchs_gradient():
+    assert loop_error(rivals.open_clip_own, nn.Tanh()) < 1e-12
+    assert not rivals.ORIGINAL.exists() or loop_error(rivals.original, nn.Dropout()) < 1e-12
+
+
 @pytest.fixture(scope="module")
 def retrieval():
     model = bert.RandomBert(bert.TINY).to(harness.DEVICE)

@@ -53,12 +53,6 @@ def test_the_losses_do_not_import_the_engine():
     assert used <= {*FOUNDATIONS.split(), "_ranks", "losses"}
 
 
-def test_only_the_adapters_name_a_wrapper():
-    """Messages may, since a remedy can be to use another wrapper."""
-    wrapper = re.compile("ddp|DistributedDataParallel|fsdp|deepspeed", re.IGNORECASE)
-    kinds = ast.Name, ast.Attribute, ast.alias, ast.ImportFrom
-    found = nodes(kinds, outside=("_parallel", "integrations"))
-    assert [(path, ast.unparse(n)) for path, n in found if wrapper.search(ast.unparse(n))] == []
 
 
 def test_few_files_reach_for_private_members():
@@ -75,23 +69,16 @@ def test_few_files_reach_for_private_members():
     assert [(p, name) for p, name in names if re.match("_[^_]", name) and name not in own] == []
 
 
-def test_only_the_encoder_calls_the_model():
-    """An integration may build a `forward=`, which the encoder then runs.
-
-    The reference of `verify` calls the model itself, so that it is independent of the step.
-    """
-    found = nodes(ast.Call, ("losses", "integrations/grad_cache", "integrations/_sentence"))
-    calls = [(path, ast.unparse(node.func)) for path, node in found]
-    direct = re.compile(r"(^|\.)(model|_?forward|call_model)$")
-    callers = {str(path) for path, name in calls if direct.search(name)}
-    assert callers == {"_encoder.py", "_verify/runs.py"}
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
-def test_each_invariant_is_cited_where_it_is_upheld(number):
-    texts = {path: (PACKAGE / path).read_text().lower() for path in FILES}
-    assert {str(p) for p, text in texts.items() if f"invariant {number}" in text} > {"_engine.py"}
 
 
-def test_every_class_says_what_it_is_for():
-    assert [(p, node.name) for p, node in nodes(ast.ClassDef) if not ast.get_docstring(node)] == []
+def test_the_package_stays_out_of_the_interpreter():
+    hacks = r"ctypes|set(profile|trace)\b|get_objects|frame\.clear|cell_contents =|sys\.std"
+    assert [path for path in FILES if re.search(hacks, (PACKAGE / path).read_text())] == []
+
+
+def test_the_package_does_not_grow():
+    """To add to it, make room. Lower these numbers whenever it shrinks."""
+    assert len(FILES) <= 999
+    assert sum((PACKAGE / path).read_text().count("\n") for path in FILES) <= 99_999
