@@ -58,6 +58,8 @@ class Joining:
         """Micro-batches that would tell these layouts apart."""
         near = chain(((batch, batches[0]) for batch in batches[1:]), pairwise(batches[1:]))
         pairs = chain.from_iterable(map(permutations, near))
+        if len(batches) == 1:  # It was sorted, and is tried in two halves.
+            return iter([(batches[0], batches[0])])
         return ((a, b) for a, b in pairs if self.is_in_doubt(column, fits, (a, b)))
 
     def is_in_doubt(
@@ -71,7 +73,12 @@ class Joining:
         if fits[0].kind != "rows":  # It was zero, as a constant and a sum can both be.
             return any(piece.any() for piece in pieces)
         counts = [self._counts[index] for index in indices] if fits[0].is_flat else ()
-        first, *others = dict.fromkeys(replace(x, pads_left=False, counts=counts) for x in fits)
+        step: dict[str, Any] = {"pads_left": False, "counts": counts}
+        if self._is_packed and all(map(_has_whole_samples, fits)):
+            each = {Fraction(column.shapes[i][fits[0].dim], self._counts[i]) for i in indices}
+            if each == {layout.per_sample for layout in fits}:
+                step["order"] = _original_order(batches or self._batches)
+        first, *others = dict.fromkeys(replace(layout, **step) for layout in fits)
         return any(distance(first.join(pieces), other.join(pieces)) for other in others)
 
     def _possible(self, column: Column, fits: Sequence[Layout]) -> Sequence[Layout]:
@@ -91,12 +98,10 @@ class Joining:
         sizes = layout.sizes(column.shapes)
         if (self._is_packed or len(set(layout.views)) > 1) and not layout.is_flat:
             each = {Fraction(size[0], n) for size, n in zip(sizes, self._counts, strict=True)}
-            is_whole = not (self._is_packed and (layout.per_sample or 0) % sum(layout.views))
-            if each != {layout.per_sample} or not is_whole:
+            if each != {layout.per_sample} or (self._is_packed and not _has_whole_samples(layout)):
                 raise _no_order(column, self._is_packed)
         if self._is_packed:
-            origins = [next(iter(batch.origins.values())) for batch in self._batches]
-            layout = replace(layout, order=packing.original_order(origins))
+            layout = replace(layout, order=_original_order(self._batches))
             if layout.padding is not None and all(batch.trimmed for batch in self._batches):
                 few = replace(layout, counts=[min(2, self._counts[-1])])
                 layout = replace(
@@ -178,6 +183,15 @@ class Joining:
             )
         )
         return (has_other_rows or column.resembles_parameter) and not column.varies().any()
+
+
+def _original_order(batches: Sequence[MicroBatch]) -> Tensor:
+    return packing.original_order([next(iter(batch.origins.values())) for batch in batches])
+
+
+def _has_whole_samples(layout: Layout) -> bool:
+    """Whether each sample has the same rows in each view, so that they can be put in order."""
+    return layout.per_sample is not None and not layout.per_sample % sum(layout.views)
 
 
 def _refuse_samples_second(column: Column, batches: Sequence[MicroBatch]) -> None:

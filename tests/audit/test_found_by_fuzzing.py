@@ -118,7 +118,7 @@ def test_what_equal_labels_would_hide(function, match):
 def test_sorted_rows_that_are_in_order_in_the_audit():
     x = torch.tensor([1, 2, 8, 7, 3, 4], **DOUBLE)[:, None]
     model = Apply(lambda x, f: (f(x), x[:, 0].sort().values), linear(1))
-    assert_refused(model, split(x, 1), "place")
+    assert_refused(model, split(x, 1), "place|mixes")
 
 
 def test_mixing_when_the_first_samples_are_equal():

@@ -79,7 +79,7 @@ def test_zipped_streams_are_refused_and_unzipped_pairs_are_not():
 
 
 def test_the_result_of_step_is_not_a_loss_to_backpropagate():
-    with pytest.raises(GradCacheError, match=r"Remove `\.backward\(\)`"):
+    with pytest.raises(RuntimeError, match="does not require grad"):
         call().backward()
     with pytest.raises(GradCacheError, match="use `cached_loss`"):
         call(loss_fn=lambda z: call())

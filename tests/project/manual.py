@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 def pages(root):
     return [root / "README.md", *sorted((root / "docs").glob("*.md"))]
@@ -10,6 +12,15 @@ def pages(root):
 
 def blocks(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def with_a_tiny_model(code):
+    """A tiny model stands in for MiniLM, so that nothing is downloaded."""
+    if MINILM not in code:
+        return code
+    from tests.support import sentences  # It is slow to import.
+
+    return code.replace(MINILM, sentences.bert())
 
 
 def blocks_by_heading(page):

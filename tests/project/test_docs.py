@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 
 import gradcache
-from tests.project.manual import anchors, blocks, links, pages
+from tests.project.manual import anchors, blocks, links, pages, with_a_tiny_model
 from tests.support.paths import ROOT
 
 PAGES = pages(ROOT)
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PACKAGE = str(Path(gradcache.__file__).parent)
 
 
@@ -42,11 +41,7 @@ def test_snippets_run(page, tmp_path, monkeypatch, capsys):
     namespace = {"__name__": "__main__"}
     with first_call_into_the_package() as called:
         for block in blocks(page):
-            if MINILM in block:  # A tiny model stands in, so that nothing is downloaded.
-                from tests.support import sentences  # It is slow to import.
-
-                block = block.replace(MINILM, sentences.bert())
-            exec(compile(block, page.name, "exec"), namespace)
+            exec(compile(with_a_tiny_model(block), page.name, "exec"), namespace)
     assert called, "The page's snippets never call the library, so running them shows nothing."
     if page.name == "tutorial.md":  # Its text blocks show what it prints.
         assert capsys.readouterr().out == "".join(blocks(page, "text"))

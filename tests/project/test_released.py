@@ -1,7 +1,7 @@
-"""What worked with the release, commit 624a544, still works.
+"""What worked with the releases, commits 624a544 and d67a2a4, still works.
 
-The files in `released/` were written by that commit's own code. `record_release.py` ran it, and
-says how each file was made.
+The files in `released/` were written by the code of 624a544. `record_release.py` ran it, and says
+how each file was made. d67a2a4 writes the same formats, and adds the snippets of its manual.
 """
 
 import json
@@ -14,6 +14,7 @@ import torch
 
 import gradcache
 from tests.project import interface
+from tests.project.manual import with_a_tiny_model
 from tests.project.record_release import (
     LOSSES,
     RELEASED,
@@ -131,7 +132,12 @@ def test_a_simclr_checkpoint_resumes(tmp_path, capsys):
     assert losses[2:] == pytest.approx(expected[2:], rel=1e-3)
 
 
-@pytest.mark.parametrize("page", sorted(RELEASED.glob("snippets/*.txt")), ids=lambda p: p.stem)
-def test_the_released_manual_s_snippets_run(page, tmp_path, monkeypatch):
+SNIPPETS = [str(page.relative_to(RELEASED)) for page in sorted(RELEASED.rglob("*.txt"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", SNIPPETS)
+def test_the_released_manuals_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile(page.read_text(), str(page), "exec"), {"__name__": "__main__"})
+    code = with_a_tiny_model((RELEASED / page).read_text())
+    exec(compile(code, page, "exec"), {"__name__": "__main__"})
