@@ -18,7 +18,7 @@ from gradcache._errors import UsageError
 from gradcache._inputs import packing, rows
 from gradcache._inputs.packing import refuse_lost_order
 from gradcache._inputs.reader import MicroBatch, Reader
-from gradcache._precision import distance
+from gradcache._precision import LIMITS, distance
 
 
 class Joining:
@@ -79,7 +79,9 @@ class Joining:
             if each == {layout.per_sample for layout in fits}:
                 step["order"] = _original_order(batches or self._batches)
         first, *others = dict.fromkeys(replace(layout, **step) for layout in fits)
-        return any(distance(first.join(pieces), other.join(pieces)) for other in others)
+        # Equal samples may differ by rounding.
+        allowed = LIMITS[torch.float64 if column.dtype == torch.float64 else torch.float32].replay
+        return any(distance(first.join(pieces), other.join(pieces)) > allowed for other in others)
 
     def _possible(self, column: Column, fits: Sequence[Layout]) -> Sequence[Layout]:
         """Those of the layouts that the shapes of all micro-batches allow."""
