@@ -59,8 +59,8 @@ class Arguments(NamedTuple):
         return self._replace(batches=streams if self.has_towers else streams[0])
 
     @contextmanager
-    def explaining_slips(self) -> Iterator[None]:
-        """Around a whole call: warn of a likely slip in `batches`, and blame it for a failure."""
+    def explaining_mistakes(self) -> Iterator[None]:
+        """Around a whole call: refuse a sure mistake in `batches`, and blame a likely one."""
         model, batches = self.model, self.batches
         given = {"`batches`": batches}
         if self.has_towers:

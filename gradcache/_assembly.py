@@ -22,9 +22,9 @@ from gradcache._checks import refuse_unseen_batch_norm, refuse_unsupported
 from gradcache._compat import buffers_of
 from gradcache._distributed import (
     find_ranks,
+    find_reachable,
     refuse_bypassed_wrapper,
     refuse_replicate,
-    take_inventory,
 )
 from gradcache._distributed.collectives import is_alone
 from gradcache._distributed.others import Fabric
@@ -32,14 +32,14 @@ from gradcache._distributed.ranks import Ranks
 from gradcache._encoder import Encoder
 from gradcache._engine import Schedule, TwoPass
 from gradcache._errors import StartOver, is_too_large
-from gradcache._graphs import Graph, Survey
+from gradcache._graphs import Graph, GraphInfo
 from gradcache._inputs.reader import Reader
-from gradcache._inventory import may_use_batch_statistics
 from gradcache._memory.kept_graphs import KeptGraphs, parse_memory
 from gradcache._memory.limits import has_own_memory, spare_bytes
-from gradcache._memory.store import Stash
+from gradcache._memory.store import OffloadStore
 from gradcache._objective import Objective
 from gradcache._precision import Precision, autocast_dtype
+from gradcache._reachable import may_use_batch_statistics
 from gradcache._state.gradients import Gradients
 from gradcache._state.snapshot import State
 from gradcache._state.weights import WeightWatch
@@ -57,7 +57,7 @@ class Assembly:
 
     Args:
         is_deferred: The backward pass comes later, inside the user's own.
-        is_rehearsal: The step will be undone, so its values do not matter.
+        is_dry_run: The step will be undone, so its values do not matter.
         keeps_graphs: False drops even the last micro-batch's graph before the loss.
         remembers_audit: False audits the models now, whatever is known about them.
     """
@@ -67,12 +67,12 @@ class Assembly:
         arguments: Arguments,
         *,
         is_deferred: bool = False,
-        is_rehearsal: bool = False,
+        is_dry_run: bool = False,
         keeps_graphs: bool = True,
         remembers_audit: bool = True,
     ) -> None:
         model, _, loss_fn, options = arguments
-        self.is_training, self.is_rehearsal = torch.is_grad_enabled(), is_rehearsal
+        self.is_training, self.is_dry_run = torch.is_grad_enabled(), is_dry_run
         self._is_deferred, self._options = is_deferred, options
         self._records = None if remembers_audit else Records()
         self.scaler = options.scaler if options.scaler and options.scaler.is_enabled() else None
@@ -91,19 +91,19 @@ class Assembly:
     def _open_streams(self) -> None:
         """Make what outlasts a new start."""
         self._streams = streams = self._arguments.streams()
-        self.stash, self._readers = Stash(self._options.offload), []
-        self._encoders = [Encoder(s.model, s.forward, s.device, take_inventory) for s in streams]
+        self.store, self._readers = OffloadStore(self._options.offload), []
+        self._encoders = [Encoder(s.model, s.forward, s.device, find_reachable) for s in streams]
         for encoder, stream in zip(self._encoders, streams, strict=True):
-            refuse_unsupported(encoder.inventory)
-            refuse_bypassed_wrapper(encoder.inventory.weights, self.ranks)
-            refuse_replicate(encoder.inventory.modules)
-            self._readers.append(Reader(stream.batches, self.stash, encoder.device is not None))
+            refuse_unsupported(encoder.reachable)
+            refuse_bypassed_wrapper(encoder.reachable.weights, self.ranks)
+            refuse_replicate(encoder.reachable.modules)
+            self._readers.append(Reader(stream.batches, self.store, encoder.device is not None))
             encoder.initialize_lazy_modules(self._readers[-1])
-        inventories = [each.inventory for each in self._encoders]
-        inventories.append(take_inventory(self._arguments.loss_fn))
+        reachables = [each.reachable for each in self._encoders]
+        reachables.append(find_reachable(self._arguments.loss_fn))
         devices = filter(None, (each.device for each in self._encoders))
-        self.state = State(inventories, devices, spares_others=self._options.check)
-        self._loss_inventory = inventories[-1]
+        self.state = State(reachables, devices, spares_others=self._options.check)
+        self._of_the_loss = reachables[-1]
         self.ranks.wrappers += Fabric.among(self.state.modules, self.scaler is not None)
 
     def _build(self) -> None:
@@ -111,21 +111,21 @@ class Assembly:
         self._build_schedules()
         self.objective = Objective(
             self._arguments.loss_fn,
-            self._loss_inventory,
+            self._of_the_loss,
             self.towers,
             self.caches,
             self.audits,
             self.ranks,
-            self.survey,
+            self.graph_info,
             takes_tuple=self._arguments.has_towers,
-            must_be_finite=self.is_training and not (self.is_rehearsal or self._skips_overflow()),
+            must_be_finite=self.is_training and not (self.is_dry_run or self._skips_overflow()),
             pools_statistics=self._options.pools_statistics,
             has_aux=self._options.has_aux,
         )
 
     def _build_towers(self) -> None:
         options, state = self._options, self.state
-        self.survey, self.weights = Survey(state.weights), WeightWatch(state.weights)
+        self.graph_info, self.weights = GraphInfo(state.weights), WeightWatch(state.weights)
         self.check = ReplayCheck(Precision(state.weights, state.modules), options.check)
         self.kept = KeptGraphs(
             parse_memory(options.memory, self._encoders[0].device, state.weights),
@@ -133,19 +133,19 @@ class Assembly:
             device=self._encoders[0].device,
             keeps_any=self._keeps_graphs,
             writes_weights=partial(_moves_state, self.weights, state),
-            needs_replay=partial(_has_unregistered, self.ranks, self.survey),
+            needs_replay=partial(_has_unregistered, self.ranks, self.graph_info),
         )
-        findings = self.survey, self.weights, self.check.precision, self.ranks
+        findings = self.graph_info, self.weights, self.check.precision, self.ranks
         self.towers, self.caches, self.audits = list[Tower](), list[Cache](), list[Audit]()
         for encoder, reader, stream in zip(
             self._encoders, self._readers, self._streams, strict=True
         ):
             inspect = partial(_inspect, encoder, *findings, options.pools_statistics)
-            modules, fills = encoder.inventory.modules, self.ranks.in_lockstep
+            modules, fills = encoder.reachable.modules, self.ranks.in_lockstep
             cache = Cache(stream.name, modules, length_hint(reader), self.check, fills)
             self.caches.append(cache)
             known = self.check.precision, self.weights, self.kept, options, self._records
-            audit = Audit(cache, *known, is_rehearsal=self.is_rehearsal)
+            audit = Audit(cache, *known, is_dry_run=self.is_dry_run)
             self.audits.append(audit)
             hooks = inspect, audit
             self.towers.append(Tower(encoder, reader, state, self.ranks, *hooks, options.progress))
@@ -155,14 +155,14 @@ class Assembly:
         pooling = [
             tower
             for tower in self.towers
-            if options.pools_statistics and may_use_batch_statistics(tower.encoder.inventory)
+            if options.pools_statistics and may_use_batch_statistics(tower.encoder.reachable)
         ]
         self._borrowers = [tower.encoder for tower in pooling if self._may_borrow(tower.encoder)]
         self.schedules: list[Schedule] = []
         for tower, cache in zip(self.towers, self.caches, strict=True):
             plain = TwoPass(tower, cache, self.kept)
             if tower in pooling:
-                needs = self.stash, self.ranks, self.survey, self.check
+                needs = self.store, self.ranks, self.graph_info, self.check
                 memory = self._budget(tower.encoder) // len(pooling)
                 room = memory, len(pooling) - pooling.index(tower)
                 self.schedules.append(ExactBatchNorm(plain, *needs, *room))
@@ -198,7 +198,7 @@ class Assembly:
             with self.ranks.sharing_errors():
                 self._build()
             gc.collect()  # A traceback's frames hold activations, and may be part of a cycle.
-            self.stash.leave_device()
+            self.store.leave_device()
 
     def _learn_from(self, error: BaseException) -> bool:
         if any(batch.is_released for reader in self._readers for batch in reader.batches):
@@ -250,7 +250,7 @@ class Assembly:
     def backward(self, gradients: Gradients, frees_shared_graph: bool = False) -> Backward:
         is_watched = any(wrapper.watches_accumulators for wrapper in self.ranks.wrappers)
         return Backward(
-            *(self.state, gradients, self.survey, self.weights, self.check),
+            *(self.state, gradients, self.graph_info, self.weights, self.check),
             *(self.ranks, self.proxies),
             frees_shared_graph=frees_shared_graph and not self.ranks.in_lockstep,
             bypasses_accumulators=self._is_deferred and is_watched,
@@ -268,15 +268,15 @@ def _moves_state(weights: WeightWatch, state: State) -> bool:
     return state.moves or bool(weights.written())
 
 
-def _has_unregistered(ranks: Ranks, survey: Survey) -> bool:
+def _has_unregistered(ranks: Ranks, graph_info: GraphInfo) -> bool:
     """Whether the latest graph has a leaf that only a replay can tell from a hidden weight."""
-    leaves, survey.latest = survey.latest, []
+    leaves, graph_info.latest = graph_info.latest, []
     return ranks.communicator is not None and any(map(ranks.is_unregistered, leaves))
 
 
 def _inspect(
     encoder: Encoder,
-    survey: Survey,
+    graph_info: GraphInfo,
     weights: WeightWatch,
     precision: Precision,
     ranks: Ranks,
@@ -286,11 +286,11 @@ def _inspect(
     began: int,
 ) -> Graph:
     """Learn what a micro-batch's graph shows, and refuse what would make the gradient wrong."""
-    graph = survey.add(outputs, began)
+    graph = graph_info.add(outputs, began)
     refuse_bypassed_wrapper(graph.leaves, ranks)
     precision.note_graph(graph.nodes)
     if index == 0:  # A change to a weight that the graph reaches would show in the replay.
-        unreached = (x for x in encoder.inventory.weights if x not in survey.reached)
+        unreached = (x for x in encoder.reachable.weights if x not in graph_info.reached)
         weights.watch_values((x for x in unreached if not ranks.owns(x)), in_full=False)
     elif pools_statistics:
         refuse_unseen_batch_norm(graph, began)
@@ -298,17 +298,17 @@ def _inspect(
 
 
 def take_step(parts: Assembly, frees_shared_graph: bool = True) -> Tensor:
-    """Add the gradient to `.grad`, unless this is a rehearsal, and return the detached loss."""
-    with closing(parts.stash):
+    """Add the gradient to `.grad`, unless this is a dry run, and return the detached loss."""
+    with closing(parts.store):
         return parts.retrying(partial(_attempt, parts, frees_shared_graph))
 
 
 def _attempt(parts: Assembly, frees_shared_graph: bool) -> Tensor:
-    ranks, takes_effect = parts.ranks, parts.is_training and not parts.is_rehearsal
+    ranks, takes_effect = parts.ranks, parts.is_training and not parts.is_dry_run
     wrappers = ranks.wrappers if parts.is_training and not is_alone() else []
     watched = parts.state.weights if parts.is_training else []
     diverted = [leaf for wrapper in wrappers for leaf in wrapper.summed_apart]
-    opened = open_transaction(parts.state, ranks, watched, diverted, undo=parts.is_rehearsal)
+    opened = open_transaction(parts.state, ranks, watched, diverted, undo=parts.is_dry_run)
     with opened as transaction, closing(parts):
         gradients = transaction.gradients
         with ranks.all_or_none("the step"):

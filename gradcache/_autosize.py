@@ -29,7 +29,7 @@ from gradcache._process import deferring_interrupts
 
 T = TypeVar("T")
 
-_GROWTH = 4  # From one rehearsal to the next.
+_GROWTH = 4  # From one dry run to the next.
 _HEADROOM = 0.85  # The share of what would fit that is used.
 _SHRINKS = (7 / 8, 3 / 4, 1 / 2)  # After the first, second and later failures of one step.
 
@@ -59,7 +59,7 @@ def with_sizes_that_fit(
     run: Callable[[Assembly], T], arguments: Arguments, is_deferred: bool = False
 ) -> T:
     """`run` a step. If a stream is "auto", run it as often as it takes to find sizes that fit."""
-    with deferring_interrupts(), packing.one_step(), arguments.explaining_slips():
+    with deferring_interrupts(), packing.one_step(), arguments.explaining_mistakes():
         return _run(run, arguments, is_deferred)
 
 
@@ -154,11 +154,11 @@ class _Sizer:
         _fits.setdefault(self._model, {})[self._key] = self.fit
 
     def _search(self) -> int:
-        """Grow from two rows, by rehearsals on two micro-batches, and never far past what fits."""
+        """Grow from two rows, by dry runs on two micro-batches, and never far past what fits."""
         room = self._room()
         fits, fails, size = 0, None, min(2, self._rows)
         while size > fits + fits // 16 or size == self._rows > fits:
-            outcome = _attempt(self._rehearse, size)
+            outcome = _attempt(self._dry_run, size)
             if not isinstance(outcome, _Failure):
                 fits, graph_bytes = size, outcome
             elif size == 1:
@@ -189,7 +189,7 @@ class _Sizer:
         # The gradients and Adam's two moments may be yet to come.
         return int(_HEADROOM * (free - min(3 * weights, free // 2)))
 
-    def _rehearse(self, size: int) -> int:
+    def _dry_run(self, size: int) -> int:
         """Take a step on two micro-batches and undo it. Returns the bytes of one's graph."""
         # They overlap if need be, because BatchNorm may refuse a short one.
         starts = dict.fromkeys([0, min(size, self._rows - size)])
@@ -202,7 +202,7 @@ class _Sizer:
             pieces = [self.collate(list(samples)) for samples in pieces]
         stream = MicroBatches(pieces, is_in_order=True)
         arguments = Arguments(self._model, stream, _any_loss, self._options)
-        take_step(parts := Assembly(arguments, is_rehearsal=True))
+        take_step(parts := Assembly(arguments, is_dry_run=True))
         return parts.kept.largest
 
 

@@ -13,7 +13,7 @@ from gradcache._cache.replay_check import ReplayCheck
 from gradcache._compat import run_backward
 from gradcache._distributed.ranks import Ranks
 from gradcache._errors import blaming_the_loss
-from gradcache._graphs import Graph, Survey
+from gradcache._graphs import Graph, GraphInfo
 from gradcache._precision import autocast_dtype, without_autocast
 from gradcache._random import RandomState
 from gradcache._state.buffers import TensorCopies
@@ -35,7 +35,7 @@ class Backward:
         self,
         state: State,
         gradients: Gradients,
-        survey: Survey,
+        graph_info: GraphInfo,
         weights: WeightWatch,
         check: ReplayCheck,
         ranks: Ranks,
@@ -44,10 +44,13 @@ class Backward:
         frees_shared_graph: bool,
         bypasses_accumulators: bool,
     ) -> None:
-        gradients.watch(survey.trainables)
+        gradients.watch(graph_info.trainables)
         self._state, self._gradients, self._weights = state, gradients, weights
         self._check, self._ranks, self._proxies = check, ranks, proxies
-        self._has_shared_graph, self._frees_shared_graph = survey.shares_graph, frees_shared_graph
+        self._has_shared_graph, self._frees_shared_graph = (
+            graph_info.shares_graph,
+            frees_shared_graph,
+        )
         self._bypasses_accumulators = bypasses_accumulators
         self._autocast = [kind for kind in state.device_types if autocast_dtype(kind)]
         self._sums = WideSums(x for x in gradients.leaves if not ranks.sums_itself(x))

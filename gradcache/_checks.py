@@ -13,12 +13,17 @@ from torch.overrides import TorchFunctionMode
 
 from gradcache import _tree
 from gradcache._audit.probe import VARIABLE, Place
-from gradcache._cache.column import Column
+from gradcache._cache.cached_output import CachedOutput
 from gradcache._cache.outputs import placeholder
-from gradcache._compat import is_recomputed_weight, made_at, result_shape, took_batch_statistics
+from gradcache._compat import (
+    is_recomputed_weight,
+    result_shape,
+    sequence_number,
+    took_batch_statistics,
+)
 from gradcache._errors import InexactError, NonFiniteError
 from gradcache._graphs import Graph
-from gradcache._inventory import Inventory, may_use_batch_statistics, variables_of
+from gradcache._reachable import Reachable, may_use_batch_statistics, variables_of
 from gradcache._tensors import fetch
 from gradcache._tower import Tower
 
@@ -46,15 +51,15 @@ def allowing_opacus() -> Iterator[None]:
         _opacus_allowed.reset(token)
 
 
-def refuse_unsupported(inventory: Inventory) -> None:
-    is_private = any(hasattr(leaf, "grad_sample") for leaf in inventory.weights)
+def refuse_unsupported(reachable: Reachable) -> None:
+    is_private = any(hasattr(leaf, "grad_sample") for leaf in reachable.weights)
     if is_private and torch.is_grad_enabled() and not _opacus_allowed.get():
         raise InexactError(
             "This model is wrapped by Opacus. Clipping each sample's replayed gradient does not "
             "give the reported epsilon, because one record changes every other record's term. Use "
             "`group_step` or `per_example_step` from gradcache.integrations.opacus."
         )
-    for module in inventory.modules:
+    for module in reachable.modules:
         if (
             getattr(module, "scale_grad_by_freq", False)
             and module.get_parameter("weight").requires_grad
@@ -82,7 +87,10 @@ def refuse_local_batch_norm(graph: Graph, since: int) -> None:
     while pending:
         if (node := pending.pop()) in seen or _is_all_gather(node):
             continue
-        if isinstance(getattr(node, "column", None), Column) and not node.column.layout.is_shared:
+        if (
+            isinstance(getattr(node, "cached", None), CachedOutput)
+            and not node.cached.layout.is_shared
+        ):
             raise InexactError(
                 "The loss takes BatchNorm statistics of this rank's rows alone. Move that layer "
                 'into the model, apply it after `gradcache.gather`, or accept batch_norm="micro".'
@@ -91,7 +99,7 @@ def refuse_local_batch_norm(graph: Graph, since: int) -> None:
         pending += [parent for parent, _ in node.next_functions]
 
 
-def refuse_unpooled_batch_norm(models: Iterable[Inventory]) -> None:
+def refuse_unpooled_batch_norm(models: Iterable[Reachable]) -> None:
     """For a step that learnt of the other ranks only when its loss communicated."""
     if any(map(may_use_batch_statistics, models)):
         raise InexactError(
@@ -108,18 +116,22 @@ def _is_all_gather(node: Any) -> bool:
 
 
 def _batch_norms(graph: Graph, since: int) -> Iterator[Any]:
-    return (node for node in graph.nodes if took_batch_statistics(node) and made_at(node) >= since)
+    return (
+        node
+        for node in graph.nodes
+        if took_batch_statistics(node) and sequence_number(node) >= since
+    )
 
 
 class OutputCheck:
     """Starts its tests on the device, and waits for their results only in `conclude`."""
 
-    def __init__(self, columns: list[Column], must_be_finite: bool) -> None:
-        self._columns, self._must_be_finite = columns, must_be_finite
-        self._shared = [column for column in columns if column.layout.is_shared]
-        trainable = [c for c in columns if must_be_finite and c.last_trainable is not None]
-        self._faults = [column.varies().any() for column in self._shared]
-        self._faults += [~column.values().isfinite().all() for column in trainable]
+    def __init__(self, tensors: list[CachedOutput], must_be_finite: bool) -> None:
+        self._tensors, self._must_be_finite = tensors, must_be_finite
+        self._shared = [cached for cached in tensors if cached.layout.is_shared]
+        trainable = [c for c in tensors if must_be_finite and c.last_trainable is not None]
+        self._faults = [cached.varies().any() for cached in self._shared]
+        self._faults += [~cached.values().isfinite().all() for cached in trainable]
 
     def conclude(self, loss: Tensor | None = None) -> None:
         losses = [loss] if loss is not None and self._must_be_finite else []
@@ -130,17 +142,17 @@ class OutputCheck:
                 or f"The loss is {losses[0].item()}, although the latents are finite. Look in the "
                 "loss for a division by zero, a logarithm of zero or an overflow."
             )
-        for column in (c for c, varies in zip(self._shared, found, strict=False) if varies):
-            raise column.not_shared()
+        for cached in (c for c, varies in zip(self._shared, found, strict=False) if varies):
+            raise cached.not_shared()
 
     def _non_finite(self) -> Iterator[str]:
         # Outputs without a graph come last, because their infinities may be a mask's.
-        for column in sorted(self._columns, key=lambda column: column.last_trainable is None):
-            for index, piece in enumerate(column.pieces()):
+        for cached in sorted(self._tensors, key=lambda cached: cached.last_trainable is None):
+            for index, piece in enumerate(cached.pieces()):
                 for position in (~torch.atleast_1d(piece).isfinite()).nonzero()[:1]:
-                    row = "" if column.layout.is_shared else f", row {int(position[0])}"
+                    row = "" if cached.layout.is_shared else f", row {int(position[0])}"
                     yield (
-                        f"{column.name} is NaN or infinite in micro-batch {index}{row} (counting "
+                        f"{cached.name} is NaN or infinite in micro-batch {index}{row} (counting "
                         "from 0). Check that sample and the weights, and apply any -inf mask in "
                         "the loss. For float16, pass a GradScaler as `scaler=`, which skips such "
                         "steps."
@@ -148,27 +160,27 @@ class OutputCheck:
 
 
 def refuse_side_channels(
-    borrowed: Sequence[Any], towers: Sequence[Tower], columns: Sequence[Column], end: int
+    borrowed: Sequence[Any], towers: Sequence[Tower], tensors: Sequence[CachedOutput], end: int
 ) -> None:
-    """`borrowed` are the nodes that the loss shares with graphs made before the clock read `end`.
+    """`borrowed` are the nodes that the loss shares with graphs from before the number `end`.
 
     A value left in an attribute or by a hook is overwritten by each micro-batch, so the loss
     would see the last one's alone.
     """
-    for column in columns:
-        if column.was_differentiated:
+    for cached in tensors:
+        if cached.was_differentiated:
             raise InexactError(
-                f"The loss takes a gradient with respect to {column.name}, from which the model "
+                f"The loss takes a gradient with respect to {cached.name}, from which the model "
                 "computes another output. The cache does not know how they are related. Return "
                 "the first alone, and compute the other in the loss."
             )
     if not borrowed:
         return
-    clocks = [sorted(call.clock for call in tower.first_calls.values()) for tower in towers]
-    stops = [*(starts[0] for starts in clocks[1:]), end]
-    for tower, starts, stop in zip(towers, clocks, stops, strict=True):
+    beginnings = [sorted(call.began for call in tower.first_calls.values()) for tower in towers]
+    stops = [*(starts[0] for starts in beginnings[1:]), end]
+    for tower, starts, stop in zip(towers, beginnings, stops, strict=True):
         weights = _recomputed_weights(tower)
-        times = [made_at(node) for node in borrowed if node not in weights]
+        times = [sequence_number(node) for node in borrowed if node not in weights]
         read = {bisect_right(starts, time) - 1 for time in times if starts[0] <= time < stop}
         if len(starts) - 1 in read and len(read) < len(tower.batches):
             raise InexactError(SIDE_CHANNEL)
@@ -187,7 +199,7 @@ def _recomputed_weights(tower: Tower) -> set[Any]:
 def entries(activations: Iterable[Place], tower: Tower) -> list[Entry]:
     """Where the last micro-batch has left values that depend on its samples."""
     found: list[Entry] = []
-    tables = tower.encoder.inventory.tables if activations else []
+    tables = tower.encoder.reachable.tables if activations else []
     for number, key in activations:
         table = tables[number] if 0 <= number < len(tables) else None
         if isinstance(table, dict) and key in table:
@@ -230,7 +242,7 @@ def hiding(activations: list[Entry]) -> Iterator[None]:
 def nodes_in_variables(activations: Iterable[Place], tower: Tower) -> list[Any]:
     """The graphs of the activations that cannot be replaced by `refuse_backward_through`."""
     names = [name for number, name in activations if number == VARIABLE]
-    values = tower.encoder.inventory.variables() if names else {}
+    values = tower.encoder.reachable.variables() if names else {}
     items = _tree.flatten([values.get(name) for name in names]).items
     return [item.grad_fn for item in items if isinstance(item, Tensor) and item.grad_fn]
 
@@ -267,6 +279,6 @@ class GradientGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.grad and not self._sources().isdisjoint(args[1]):
             nodes = Graph(args[0], since=0).nodes
-            if any(isinstance(getattr(node, "column", None), Column) for node in nodes):
+            if any(isinstance(getattr(node, "cached", None), CachedOutput) for node in nodes):
                 raise InexactError(THROUGH_THE_MODEL)
         return func(*args, **(kwargs or {}))

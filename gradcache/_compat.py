@@ -61,14 +61,13 @@ def reshaped_result(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 # Autograd: when a node was made, what it holds, and how to run it.
 
-# Autograd numbers the nodes that a thread makes. The clock shows the number of the next one.
-clock: Callable[[], int] = torch.autograd._get_sequence_nr
+# Autograd numbers the nodes that a thread makes, which tells new ones from old.
+next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
 will_run = _C._will_engine_execute_node  # Whether the running backward pass reaches a node.
 in_functional_transform = _C._are_functorch_transforms_active
 
 
-def made_at(node: Any) -> int:
-    """What the clock showed when this node was made."""
+def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 

@@ -92,7 +92,7 @@ class _Pending:
 
     def __init__(self, parts: Assembly) -> None:
         self._parts, state, ranks = parts, parts.state, parts.ranks
-        weakref.finalize(self, parts.stash.close)
+        weakref.finalize(self, parts.store.close)
         parts.retrying(self._encode)
         self._settings = Settings(state)
         pairs = zip(parts.audits, parts.towers, strict=True)
@@ -100,13 +100,13 @@ class _Pending:
             x for audit, tower in pairs for x in nodes_in_variables(audit.activations, tower)
         ]
         self._context = copy_context()  # Autograd's thread has none, and torch.compile reads it.
-        used = parts.survey.reached - {*parts.weights.written(), *state.moving_weights}
+        used = parts.graph_info.reached - {*parts.weights.written(), *state.moving_weights}
         self._weights = WeightWatch(list(used))
         watched = [x for x in state.weights if x in used or is_distributed(x)]
         self._weights.watch_values(ranks.stored(x) for x in watched if x.requires_grad)
         self._weights.watch_values(map(ranks.stored, watched), in_full=False)
         proxies = {proxy for _, proxy in parts.proxies}
-        found = (x for x in parts.survey.trainables if x not in proxies and x.numel())
+        found = (x for x in parts.graph_info.trainables if x not in proxies and x.numel())
         self._leaves = [leaf for leaf in found if not ranks.shards(leaf)]
         self.inputs = [*self._leaves, *(tensor for tensor, _ in parts.proxies)]
 
@@ -115,7 +115,7 @@ class _Pending:
         with open_transaction(parts.state, ranks) as transaction, ranks.all_or_none("the cache"):
             self._start = transaction.opening
             self.loss = _engine.compute_loss(parts.schedule_of, parts.objective, transaction)
-            ranks.check_deferral(parts.survey)
+            ranks.check_deferral(parts.graph_info)
         self._starts = parts.starts
 
     def _encode_again(self, transaction: Transaction) -> None:
@@ -140,7 +140,7 @@ class _Pending:
         return self._context.run(self._backward, grad)
 
     def _backward(self, grad: Tensor) -> list[Tensor | None]:
-        with deferring_interrupts(), self._settings.restored(), closing(self._parts.stash):
+        with deferring_interrupts(), self._settings.restored(), closing(self._parts.store):
             return self._parts.retrying(partial(self._replay, grad))
 
     def _replay(self, grad: Tensor) -> list[Tensor | None]:

@@ -14,9 +14,9 @@ from gradcache._calling import call_model
 from gradcache._errors import UsageError
 from gradcache._inputs import transfer
 from gradcache._inputs.reader import Reader
-from gradcache._inventory import Inventory
 from gradcache._options import Device, Forward
 from gradcache._process import handle_interrupt
+from gradcache._reachable import Reachable
 from gradcache._state.buffers import Buffers
 from gradcache._state.snapshot import in_modes
 
@@ -31,12 +31,12 @@ class Encoder:
         model: nn.Module,
         forward: Forward | None,
         device: Device,
-        take_inventory: Callable[..., Inventory] = Inventory,
+        find_reachable: Callable[..., Reachable] = Reachable,
     ) -> None:
         self.model = model
         self.device = resolve_device(model, device)
         self.device_type = "cpu" if self.device is None else self.device.type
-        self.inventory = take_inventory(model, forward)
+        self.reachable = find_reachable(model, forward)
         self.forward = forward or call_model
 
     def call(self, inputs: list[Any], structure: _tree.Node | None, mode: Mode = None) -> Any:
@@ -54,7 +54,7 @@ class Encoder:
 
     def initialize_lazy_modules(self, reader: Reader) -> None:
         """Do this before a step, because it draws random numbers that no replay would."""
-        modules = self.inventory.modules
+        modules = self.reachable.modules
         if any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules):
             buffers = Buffers(modules)
             try:

@@ -89,7 +89,7 @@ class TwoPass:
         self._pending = list(self.tower.batches)
         while self._pending and self._pending[-1] in self.kept:  # The newest graphs are kept.
             batch = self._pending.pop()
-            backward.through_model(*self.cache.share(batch.index, self.kept.pop(batch)))
+            backward.through_model(*self.cache.gradient_slice(batch.index, self.kept.pop(batch)))
         self._may_skip = self.tower.may_skip(self._pending)  # Before any replay moves the state.
 
     def replay(self, backward: Backward, is_last: bool) -> None:
@@ -102,7 +102,7 @@ class TwoPass:
         if skipped := [batch for batch in self._pending if batch.index in unread]:
             self._replay(self.tower.needed_for_zeros(skipped), backward, is_last)
         for outputs in self.tower.filler_calls():  # For ranks that must make equally many calls.
-            backward.through_model(*self.cache.zero_share(outputs))
+            backward.through_model(*self.cache.zero_slice(outputs))
             del outputs
 
     def _replay(self, batches: list[MicroBatch], backward: Backward, is_last: bool) -> None:
@@ -110,5 +110,7 @@ class TwoPass:
             outputs = self.tower.repeat_call(batch, inputs)
             self.cache.compare(batch.index, outputs)  # An error, if invariant 1 did not hold.
             ends_step = is_last and batch is batches[-1]
-            backward.through_model(*self.cache.share(batch.index, outputs), ends_step=ends_step)
+            backward.through_model(
+                *self.cache.gradient_slice(batch.index, outputs), ends_step=ends_step
+            )
             del outputs

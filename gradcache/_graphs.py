@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from gradcache._compat import made_at
+from gradcache._compat import sequence_number
 
 # Functions of one tensor, which cannot bring in anything from the micro-batch.
 _UNARY = re.compile(
@@ -18,7 +18,7 @@ _ARITHMETIC = re.compile(r"(Add|Sub|Rsub|Mul|Div|Pow|Sqrt|LinalgVectorNorm|Expan
 
 
 class Graph:
-    """One walk from `roots` to the leaves. `since` is the `clock()` from before they were made."""
+    """One walk from `roots` to the leaves. `since` is a sequence number from before them."""
 
     def __init__(self, roots: Iterable[Any], since: int) -> None:
         self.leaves: list[Tensor] = []
@@ -45,7 +45,7 @@ class Graph:
             self.nodes.append(node)
             self.has_reentrant_checkpoint |= type(node).__name__ == "CheckpointFunctionBackward"
             # Autocast shares its casts of the weights. They save nothing, so they do not matter.
-            is_new = made_at(node) >= since or node.name() == "ToCopyBackward0"
+            is_new = sequence_number(node) >= since or node.name() == "ToCopyBackward0"
             if from_new and not is_new:
                 self.borrowed.append(node)
             pending += [(parent, from_new and is_new) for parent, _ in node.next_functions]
@@ -55,7 +55,7 @@ class Graph:
         return root.grad_fn is not None and any(edge in node.next_functions for node in self.nodes)
 
 
-class Survey:
+class GraphInfo:
     """What the graphs of a step have shown so far."""
 
     def __init__(self, weights: Iterable[Tensor]) -> None:

@@ -11,11 +11,11 @@ from gradcache import _checks
 from gradcache._audit import Audit
 from gradcache._cache.cache import Cache
 from gradcache._calling import call_loss_with_aux
-from gradcache._compat import clock
+from gradcache._compat import next_sequence_number
 from gradcache._distributed.ranks import Ranks
 from gradcache._errors import InexactError, UsageError, blaming_the_loss
-from gradcache._graphs import Graph, Survey
-from gradcache._inventory import Inventory
+from gradcache._graphs import Graph, GraphInfo
+from gradcache._reachable import Reachable
 from gradcache._tower import Tower
 
 
@@ -24,12 +24,12 @@ class Objective:
     """The loss as a function of the caches."""
 
     loss_fn: Callable[..., Any]
-    inventory: Inventory  # The loss's.
+    reachable: Reachable  # The loss's.
     towers: list[Tower]
     caches: list[Cache]
     audits: list[Audit]
     ranks: Ranks
-    survey: Survey
+    graph_info: GraphInfo
     takes_tuple: bool  # Whether the loss gets one argument for each tower.
     must_be_finite: bool
     pools_statistics: bool
@@ -37,10 +37,10 @@ class Objective:
     aux: Any = None  # What `loss_fn` returned beside the loss.
 
     def __call__(self) -> Tensor:
-        began, ranks = clock(), self.ranks
+        began, ranks = next_sequence_number(), self.ranks
         outputs = tuple(map(Cache.join, self.caches, (audit.layouts for audit in self.audits)))
-        columns = [column for cache in self.caches for column in cache.columns.values()]
-        check = _checks.OutputCheck(columns, self.must_be_finite)
+        tensors = [cached for cache in self.caches for cached in cache.tensors.values()]
+        check = _checks.OutputCheck(tensors, self.must_be_finite)
         if ranks.communicator:  # Look before the loss spreads one rank's NaN to all.
             check.conclude()
             ranks.gather_status("the loss")
@@ -49,10 +49,10 @@ class Objective:
             loss, self.aux = call_loss_with_aux(self.loss_fn, given, self.has_aux)
         check.conclude(loss)
         if ranks.group.is_late and self.pools_statistics:
-            _checks.refuse_unpooled_batch_norm(tower.encoder.inventory for tower in self.towers)
+            _checks.refuse_unpooled_batch_norm(tower.encoder.reachable for tower in self.towers)
         if self.towers[0].is_training:
             graph = self._check_graph(loss, began)
-            _checks.refuse_side_channels(graph.borrowed, self.towers, columns, began)
+            _checks.refuse_side_channels(graph.borrowed, self.towers, tensors, began)
         ranks.gather_status("the loss's gradient")
         return loss
 
@@ -62,7 +62,7 @@ class Objective:
         for audit in self.audits:
             _checks.refuse_shared_variables(audit.activations, self.loss_fn)
         # The guard slows the loss down, so it is for audited steps and code that names `grad`.
-        is_guarded = "grad" in self.inventory.names or any(audit.has_run for audit in self.audits)
+        is_guarded = "grad" in self.reachable.names or any(audit.has_run for audit in self.audits)
         activations = self.activations()
         try:
             guard = _checks.GradientGuard(self._sources) if is_guarded else nullcontext()
@@ -73,11 +73,11 @@ class Objective:
                 error.__cause__, TypeError
             )
             reasons = [str(refusal) for cache in self.caches for refusal in cache.refusals.values()]
-            if reasons and (is_about_types or "Withheld" in str(error)):
+            if reasons and (is_about_types or "Placeholder" in str(error)):
                 raise UsageError(
-                    f"{error}\nPart of the output was withheld: {reasons[0]}"
+                    f"{error}\nPart of the output could not be joined: {reasons[0]}"
                 ) from error
-            if activations and "Withheld" in str(error):
+            if activations and "Placeholder" in str(error):
                 raise InexactError(_checks.SIDE_CHANNEL) from error
             raise
 
@@ -86,7 +86,7 @@ class Objective:
         return [x for audit, tower in pairs for x in _checks.entries(audit.activations, tower)]
 
     def _sources(self) -> set[Tensor]:
-        return self.survey.reached | {x for tower in self.towers for x in tower.reader.proxies}
+        return self.graph_info.reached | {x for tower in self.towers for x in tower.reader.proxies}
 
     def _check_graph(self, loss: Tensor, began: int) -> Graph:
         if not loss.requires_grad:
@@ -96,7 +96,7 @@ class Objective:
                 "loss. The result of `step` is detached too: inside a loss, use `cached_loss`. "
                 "To evaluate without gradients, call `step` under `torch.no_grad()`."
             )
-        graph = self.survey.add([loss], began)
+        graph = self.graph_info.add([loss], began)
         for wrapper in self.ranks.wrappers:
             wrapper.check_loss(graph)
         if self.ranks.communicator and self.pools_statistics:

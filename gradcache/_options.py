@@ -59,9 +59,9 @@ class Options:
                 f"`scaler` is the class {self.scaler.__name__}. Make one before the training loop, "
                 'as in `scaler = torch.amp.GradScaler("cuda")`, and pass that.'
             )
-        self._warn_of_slips()
+        self._warn_of_mistakes()
 
-    def _warn_of_slips(self) -> None:
+    def _warn_of_mistakes(self) -> None:
         """These values work, but do not mean what they seem to."""
         offload, memory = self.offload, self.memory
         is_name = isinstance(offload, str) and offload != "auto"

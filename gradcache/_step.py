@@ -53,7 +53,7 @@ def step(
         state: Buffers and weights that the forward writes to end as after one call on the whole
             batch ("exact"), or advance once for each "micro"-batch.
         memory: Activation bytes that the step may hold (`2**30`, "6GiB", "auto"), spent on
-            skipping replays, or on BatchNorm's stash. None holds one micro-batch, but lets
+            skipping replays, or on BatchNorm's activations. None holds one micro-batch, but lets
             exact BatchNorm use a GPU's free memory.
         offload: Where what must wait off the device is kept: "auto" for host memory while there
             is room and then temporary files, or a directory for files.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradcache import _cudagraphs
 from gradcache._cache.outputs import flatten_output
-from gradcache._compat import clock, version
+from gradcache._compat import next_sequence_number, version
 from gradcache._distributed.ranks import Ranks
 from gradcache._encoder import Encoder, Mode
 from gradcache._graphs import Graph
@@ -32,10 +32,10 @@ _with_unreached_leaves: WeakSet[nn.Module] = WeakSet()
 
 
 class FirstCall(NamedTuple):
-    """Where the random generators and autograd's clock stood before a micro-batch's first call."""
+    """The random state and autograd's sequence number before a micro-batch's first call."""
 
     random: RandomState
-    clock: int
+    began: int
 
 
 class Auditor(Protocol):
@@ -58,7 +58,7 @@ class Tower:
     one, or an `extra_call` that leaves no trace. All run with gradients on if the step does, so
     that they take the same path through the model.
 
-    `inspect(outputs, micro-batch index, clock)` is shown each graph that may be of a new kind.
+    `inspect(outputs, micro-batch index, sequence number)` sees each graph that may be of a new kind.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Tower:
         progress: bool,
     ) -> None:
         self.encoder, self.reader, self.random = encoder, reader, state.random
-        self.modules, self.batches = encoder.inventory.modules, reader.batches
+        self.modules, self.batches = encoder.reachable.modules, reader.batches
         self.is_training = torch.is_grad_enabled()
         self.first_calls: dict[MicroBatch, FirstCall] = {}
         self.state, self.ranks, self._inspect, self._progress = state, ranks, inspect, progress
@@ -178,7 +178,7 @@ class Tower:
 
     def needed_for_zeros(self, skipped: list[MicroBatch]) -> list[MicroBatch]:
         """Those that may reach a leaf without a gradient so far. Plain autograd gives it zeros."""
-        leaves = {*self.encoder.inventory.weights, *self._reached, *self.reader.proxies.values()}
+        leaves = {*self.encoder.reachable.weights, *self._reached, *self.reader.proxies.values()}
         grads = [leaf.grad for leaf in leaves if leaf.requires_grad]
         if any(grad is not None and grad.is_sparse for grad in grads):
             return skipped  # A sparse gradient lists its zeros, and an optimizer acts on those.
@@ -206,12 +206,15 @@ class Tower:
             self._collect_state()
         self._last_called = batch
         # Replays in order carry the generators on, so a later checkpoint may leave some out.
-        random, began = self.random.checkpoint(self._is_in_order and batch.index > 2), clock()
+        random, began = (
+            self.random.checkpoint(self._is_in_order and batch.index > 2),
+            next_sequence_number(),
+        )
         self.first_calls[batch] = FirstCall(random, began)
         outputs = self._call(batch, inputs, mode)
         # A graph with a new number of nodes took another path. The second micro-batch's graph is
         # always inspected, because it shows what is shared with the first.
-        size = clock() - began
+        size = next_sequence_number() - began
         if self.is_training and (size not in self._graph_sizes or batch.index < 2):
             self._graph_sizes.add(size)
             self._reached.update(self._inspect(outputs.items, batch.index, began).leaves)

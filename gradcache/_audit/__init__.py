@@ -17,25 +17,25 @@ from torch import nn
 
 from gradcache import _tree
 from gradcache._audit import messages
-from gradcache._audit.comparison import Unrepeatable, Verdict
+from gradcache._audit.comparison import Findings, Unrepeatable
+from gradcache._audit.deterministic import without_zero_weights
 from gradcache._audit.experiment import search
 from gradcache._audit.messages import CannotAudit, RefusedByAudit
 from gradcache._audit.probe import Place, Probe
 from gradcache._audit.record import Record, Records
 from gradcache._audit.samples import Pair, private_copy
-from gradcache._audit.stillness import without_zero_weights
 from gradcache._cache.cache import Cache
-from gradcache._cache.column import Column
+from gradcache._cache.cached_output import CachedOutput
 from gradcache._cache.joining import Joining
 from gradcache._cache.layout import Layout
 from gradcache._compat import BatchNorm
 from gradcache._errors import StartOver, warn_once
 from gradcache._inputs.left_padding import LeftPadded
 from gradcache._inputs.reader import MicroBatch
-from gradcache._inventory import Inventory
 from gradcache._memory.kept_graphs import KeptGraphs
 from gradcache._options import Options
 from gradcache._precision import Precision, distance
+from gradcache._reachable import Reachable
 from gradcache._state.buffers import Slot
 from gradcache._state.weights import WeightWatch
 from gradcache._tower import Tower
@@ -47,9 +47,9 @@ _remembered = Records()
 
 
 class Audit:
-    """One tower's audit in one step. On most steps it only recalls a verdict.
+    """One tower's audit in one step. On most steps it only recalls its findings.
 
-    `records` takes the place of what earlier steps have found. A rehearsal is undone, so it only
+    `records` takes the place of what earlier steps have found. A dry run is undone, so it only
     needs to know which weights the forward writes to.
     """
 
@@ -61,11 +61,11 @@ class Audit:
         kept: KeptGraphs,
         options: Options,
         records: Records | None,
-        is_rehearsal: bool,
+        is_dry_run: bool,
     ) -> None:
         self._cache, self._precision, self._weights = cache, precision, weights
         self._records = _remembered if records is None else records
-        self._kept, self._options, self._is_rehearsal = kept, options, is_rehearsal
+        self._kept, self._options, self._is_dry_run = kept, options, is_dry_run
         self._is_enabled, self._is_recalled, self.has_run = options.check, False, False
         self.record, self.layouts, self.activations = Record(), dict[str, Layout](), set[Place]()
 
@@ -77,7 +77,7 @@ class Audit:
 
     def before_first_pass(self, tower: Tower) -> None:
         """Pack left-padded text again without its padding, if that is shown to change nothing."""
-        if self._is_rehearsal or not tower.reader.has_left_padding:
+        if self._is_dry_run or not tower.reader.has_left_padding:
             return
         refused = self._recall(tower, "as given").tried  # The ways that have changed the result.
         if len(refused) == 2 or (batch := LeftPadded.of(tower.reader)) is None:
@@ -98,16 +98,16 @@ class Audit:
         self.record = record = self._recall(tower, kind)
         with suppress(RefusedByAudit):  # If trimming is not the cause, the refusal comes again.
             self._audit_if_due(tower, batches)
-            verdict = record.verdict or Verdict(untrims=True)
+            findings = record.findings or Findings(untrims=True)
             is_double = all(weight.dtype == torch.float64 for weight in tower.state.weights)
             objections = (
-                verdict.untrims,
-                any(fits[0].is_placeholder for fits in verdict.layouts.values()),
-                verdict.error > (1e-11 if is_double else 0.05),  # As rotary tables in float32 are.
+                findings.untrims,
+                any(fits[0].is_placeholder for fits in findings.layouts.values()),
+                findings.error > (1e-11 if is_double else 0.05),  # As rotary tables in float32 are.
                 # The rest depend on which rows share a micro-batch, or on what the loss reads.
                 record.written,
-                verdict.norms and not self._options.pools_statistics,
-                verdict.faults and not self._is_enabled,
+                findings.norms and not self._options.pools_statistics,
+                findings.faults and not self._is_enabled,
             )
             if not any(objections):
                 self._is_recalled = self._is_enabled = True
@@ -116,7 +116,7 @@ class Audit:
         return False
 
     def on_arrival(self, tower: Tower, arrived: Sequence[MicroBatch]) -> None:
-        if not (self._is_enabled or self._is_rehearsal):
+        if not (self._is_enabled or self._is_dry_run):
             return
         if not self._is_recalled:
             self.record, self._is_recalled = self._recall(tower), True
@@ -130,7 +130,7 @@ class Audit:
             if record.written is None:  # It is not known what the model draws from.
                 tower.random.claim_all()
             self._apply(tower)
-        for batch in arrived if record.verdict and record.verdict.untrims else ():
+        for batch in arrived if record.findings and record.findings.untrims else ():
             batch.untrim()
 
     def _apply(self, tower: Tower) -> None:
@@ -138,13 +138,13 @@ class Audit:
         tower.random.spared -= record.generators
         written = (slot.get(modules) for slot in record.written or ())
         tower.state.track(tensor for tensor in written if isinstance(tensor, nn.Parameter))
-        if (verdict := record.verdict) and _is_in_pieces(tower):
-            tower.state.moves |= bool(verdict.rules)
-            tower.rules, tower.sample_dim = verdict.rules, verdict.sample_dim
-            tower.is_linear, tower.written = bool(verdict.is_linear), record.written or ()
-            tower.constant_norms = {call for call, varies in verdict.norms.items() if not varies}
-            for name, reason in verdict.faults.items():
-                self._cache.withhold(name, RefusedByAudit(reason))
+        if (findings := record.findings) and _is_in_pieces(tower):
+            tower.state.moves |= bool(findings.rules)
+            tower.rules, tower.sample_dim = findings.rules, findings.sample_dim
+            tower.is_linear, tower.written = bool(findings.is_linear), record.written or ()
+            tower.constant_norms = {call for call, varies in findings.norms.items() if not varies}
+            for name, reason in findings.faults.items():
+                self._cache.give_up_on(name, RefusedByAudit(reason))
 
     def _audit_if_due(self, tower: Tower, batches: Sequence[MicroBatch]) -> None:
         record = self.record
@@ -160,7 +160,7 @@ class Audit:
             pairs = [(batches[index], batches[(index + 1) % len(batches)])]
         if pairs:
             self._examine(tower, pairs, is_routine=is_routine)
-            untried += record.untried(batches)  # The verdict may ask about these very shapes.
+            untried += record.untried(batches)  # The findings may ask about these very shapes.
             # The first two micro-batches of a loader need not show how it pads.
             is_early = len(batches) == 2 and not (tower.reader.is_in_memory or tower.reader.is_done)
             record.tried |= {x: level for x, level, _ in untried if x != "widths" or not is_early}
@@ -181,7 +181,7 @@ class Audit:
                         private_copy(tower.batches[0])
                     )  # An observer starts from nothing.
                 with nullcontext() if probe.in_lockstep else without_zero_weights(model, trims):
-                    verdict = search(probe, pairs)
+                    findings = search(probe, pairs)
             record.generators |= spared - random.spared
         except Unrepeatable:
             if not random.spared:
@@ -189,23 +189,23 @@ class Audit:
             record.generators |= random.spared  # The model may share one with another thread.
             return self._examine(tower, pairs, is_routine, is_thorough)
         except CannotAudit as reason:
-            if is_routine and record.verdict:
-                return record.learn(record.verdict, len(pairs), keeps_faults=True)
+            if is_routine and record.findings:
+                return record.learn(record.findings, len(pairs), keeps_faults=True)
             raise _not_audited(tower, str(reason)) from None
-        if probe.name in verdict.faults or (verdict.faults and not verdict.layouts):
+        if probe.name in findings.faults or (findings.faults and not findings.layouts):
             record.forget()
-            raise RefusedByAudit(verdict.faults.get(probe.name) or min(verdict.faults.values()))
+            raise RefusedByAudit(findings.faults.get(probe.name) or min(findings.faults.values()))
         if self._options.state == "exact":  # More precision may have hidden a change by rounding.
-            verdict.rules |= {slot: "mean" for slot in moved if slot not in verdict.rules}
+            findings.rules |= {slot: "mean" for slot in moved if slot not in findings.rules}
         record.written = probe.written | (record.written or set())
-        record.learn(verdict, probe.cost, keeps_faults=not is_routine)
+        record.learn(findings, probe.cost, keeps_faults=not is_routine)
 
     def _probe(self, tower: Tower) -> tuple[Probe, list[Slot]]:
         """A probe that knows what the model writes to and draws from, and the numbers it moves."""
         record, random = self.record, tower.random
         self._kept.make_room()
         if tower.reader.collation:
-            random.track(Inventory(tower.reader.collation.collate).generators)
+            random.track(Reachable(tower.reader.collation.collate).generators)
         probe = Probe(tower, self._cache.name, self._precision, self._options)
         random.spared -= record.generators
         with tower.leaving_no_trace():
@@ -225,75 +225,75 @@ class Audit:
             for weight in self._weights.written()
             if self._weights.is_watched(weight) and weight not in tower.state.moving_weights
         ]
-        if self._is_rehearsal:
-            self.layouts = {name: _any_layout(column) for name, column in cache.columns.items()}
+        if self._is_dry_run:
+            self.layouts = {name: _any_layout(cached) for name, cached in cache.tensors.items()}
         elif not (self._is_enabled and _is_in_pieces(tower)):
             self.layouts = joining.layouts(None)
         elif moved and self._options.state == "exact":
             self.record.forget()
             raise RefusedByAudit(messages.LATE_WRITE.format(shape=tuple(moved[0].shape)))
         else:
-            verdict = self._final_verdict(tower, joining)
-            self._require_first_pass_to_fit(tower, verdict, ends_were_equal)
+            findings = self._final_findings(tower, joining)
+            self._require_first_pass_to_fit(tower, findings, ends_were_equal)
             self._apply(tower)
-            for name, column in list(cache.columns.items()):
-                if verdict.dims.get(name) != len(column.shapes[0]):
+            for name, cached in list(cache.tensors.items()):
+                if findings.dims.get(name) != len(cached.shapes[0]):
                     reason = f"{name} has another form for the samples that it tried"
-                    cache.withhold(name, _not_audited(tower, reason))
-            self.layouts, self.activations = joining.layouts(verdict.layouts), verdict.activations
+                    cache.give_up_on(name, _not_audited(tower, reason))
+            self.layouts, self.activations = joining.layouts(findings.layouts), findings.activations
             self.record.count_step(calls=len(batches) * (1 + tower.is_training))
-            if verdict.is_repeatable:
+            if findings.is_repeatable:
                 cache.expect_equal_replays()
 
-    def _final_verdict(self, tower: Tower, joining: Joining) -> Verdict:
+    def _final_findings(self, tower: Tower, joining: Joining) -> Findings:
         """The audit's samples may have been alike, or had equal labels or no selected rows."""
-        record, columns = self.record, self._cache.columns
+        record, tensors = self.record, self._cache.tensors
         batches = [batch for batch in tower.batches if not batch.is_released]
-        dims = record.verdict.dims if record.verdict else {}
-        if not self.has_run and any(dims.get(x) != len(columns[x].shapes[0]) for x in columns):
-            record.forget()  # The model has changed in a way that its inventory does not show.
-        if record.verdict is None or not tower.reader.is_in_memory:
+        dims = record.findings.dims if record.findings else {}
+        if not self.has_run and any(dims.get(x) != len(tensors[x].shapes[0]) for x in tensors):
+            record.forget()  # The model has changed in a way that its objects do not show.
+        if record.findings is None or not tower.reader.is_in_memory:
             self._audit_if_due(tower, batches)
         for attempt in range(_MOST_RETRIALS):
-            assert record.verdict is not None
+            assert record.findings is not None
             pairs: list[Pair] = []
-            for name, fits in record.verdict.layouts.items():
-                if name in columns and joining.is_in_doubt(columns[name], fits):
-                    pairs += islice(joining.telling_pairs(columns[name], fits, batches), 1)
-                elif name in columns and name in record.verdict.blank and self.has_run:
-                    pairs += _unlike_pairs(columns[name], batches)[attempt : attempt + 1]
+            for name, fits in record.findings.layouts.items():
+                if name in tensors and joining.is_in_doubt(tensors[name], fits):
+                    pairs += islice(joining.telling_pairs(tensors[name], fits, batches), 1)
+                elif name in tensors and name in record.findings.blank and self.has_run:
+                    pairs += _unlike_pairs(tensors[name], batches)[attempt : attempt + 1]
             if not pairs:
                 break
             self._examine(tower, pairs[:1])
-        assert record.verdict is not None
+        assert record.findings is not None
         # No samples tell how a random mask is ordered. It follows the output whose rows it has.
-        layouts = {name: x for name, x in record.verdict.layouts.items() if name in columns}
-        rows = {name: [shape[:1] for shape in columns[name].shapes] for name in layouts}
+        layouts = {name: x for name, x in record.findings.layouts.items() if name in tensors}
+        rows = {name: [shape[:1] for shape in tensors[name].shapes] for name in layouts}
         for name, fits in layouts.items():
             if len(fits) > 1 and fits[0].kind == "rows" and self.has_run:
                 sure = {
                     x[0].views for n, x in layouts.items() if len(x) == 1 and rows[n] == rows[name]
                 }
-                if len(sure) == 1 and joining.is_in_doubt(columns[name], fits):
+                if len(sure) == 1 and joining.is_in_doubt(tensors[name], fits):
                     fits[:] = [each for each in fits if each.views in sure] or fits
-        return record.verdict
+        return record.findings
 
     def _require_first_pass_to_fit(
-        self, tower: Tower, verdict: Verdict, ends_were_equal: bool
+        self, tower: Tower, findings: Findings, ends_were_equal: bool
     ) -> None:
         """Later micro-batches may have shown what the first pass should have known."""
-        if verdict.untrims:
+        if findings.untrims:
             if any(batch.trimmed for batch in tower.batches):
                 raise StartOver(f"{messages.UNTRIMMED} This step was undone: take it again.")
             warn_once((tower.encoder.model, "untrimmed"), messages.UNTRIMMED)
         if self._options.state == "micro" or len(tower.batches) == 1:
             return
-        surprises = tower.moving.moved_without_a_rule(verdict.rules, self.record.written or ())
+        surprises = tower.moving.moved_without_a_rule(findings.rules, self.record.written or ())
         if not ends_were_equal:
-            surprises += [slot for slot, rule in verdict.rules.items() if rule == "equal"]
-        if surprises or not tower.moving.follows(verdict.rules):
+            surprises += [slot for slot, rule in findings.rules.items() if rule == "equal"]
+        if surprises or not tower.moving.follows(findings.rules):
             self.record.needs_all_pairs = bool(surprises)
-            name = next(iter([*surprises, *verdict.rules])).describe(tower.modules)
+            name = next(iter([*surprises, *findings.rules])).describe(tower.modules)
             raise StartOver(f"{messages.STATE.format(name=name)} {messages.END}")
 
 
@@ -307,9 +307,9 @@ def _not_audited(tower: Tower, reason: str) -> RefusedByAudit:
     return RefusedByAudit(f"{message} {tower.reader.doubt or ''}".strip())
 
 
-def _unlike_pairs(column: Column, batches: list[MicroBatch]) -> list[Pair]:
+def _unlike_pairs(cached: CachedOutput, batches: list[MicroBatch]) -> list[Pair]:
     """A micro-batch whose output is not zero, with others that differ from it, or the last."""
-    pieces = {batch: column.piece(batch.index) for batch in batches}
+    pieces = {batch: cached.piece(batch.index) for batch in batches}
     first = next((batch for batch, piece in pieces.items() if piece.any()), batches[0])
     unlike = [batch for batch, piece in pieces.items() if distance(piece, pieces[first])]
     unlike.sort(key=lambda batch: not pieces[batch].numel())
@@ -322,9 +322,9 @@ def _code_of(function: Any) -> Hashable:
     return getattr(function, "__code__", None) or type(function).__qualname__
 
 
-def _any_layout(column: Column) -> Layout:
-    """A rehearsal's values do not matter, so any layout that reaches every piece will do."""
-    return Layout("sum" if len(set(column.shapes)) == 1 else "rows")
+def _any_layout(cached: CachedOutput) -> Layout:
+    """A dry run's values do not matter, so any layout that reaches every piece will do."""
+    return Layout("sum" if len(set(cached.shapes)) == 1 else "rows")
 
 
 def _call_for_shapes(tower: Tower, batch: Any) -> _tree.Flat:

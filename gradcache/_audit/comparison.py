@@ -1,4 +1,4 @@
-"""Turns trials into a verdict: a layout for each output and a rule for all state, or a fault."""
+"""Turns trials into findings: a layout for each output and a rule for all state, or a fault."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,7 +25,7 @@ _SCALE = 0.02  # The most that rounding to 16 bits changes the scale of an outpu
 
 
 @dataclass
-class Verdict:
+class Findings:
     """What the audit has found. It holds no tensor and no module."""
 
     layouts: dict[str, list[Layout]] = field(default_factory=dict)  # Those that fit each output.
@@ -45,7 +45,7 @@ class Verdict:
     is_repeatable: bool = False  # Whether two equal calls gave equal bits.
     is_linear: bool | None = None  # Whether its backward pass is, if that was measured.
     is_random: bool = False  # Whether some fault may be due to draws that could not be held.
-    is_doubtful: bool = False  # Whether more precision could change this verdict.
+    is_doubtful: bool = False  # Whether more precision could change these findings.
 
     @property
     def has_rows_first(self) -> bool:
@@ -61,14 +61,14 @@ class Comparison:
 
     def __init__(self, probe: Probe, source: Source, trials: list[Trial]) -> None:
         self._probe, self._source, self._trials = probe, source, trials
-        self._modules, self._found = probe.tower.modules, Verdict(sample_dim=source.dim)
+        self._modules, self._found = probe.tower.modules, Findings(sample_dim=source.dim)
         self._limits = max(result.limits for trial in trials for result in trial.results)
         self._has_choices = any(trial.whole.seen.has_choices for trial in trials)
         self._limit = self._limits.choices if self._has_choices else self._limits.outputs
         if probe.dtype == torch.float64:  # Less than this is below the model's own rounding.
             self._limit *= 10
 
-    def verdict(self) -> Verdict:
+    def findings(self) -> Findings:
         found, is_exact = self._found, self._probe.options.state == "exact"
         if is_exact:
             self._choose_rules()

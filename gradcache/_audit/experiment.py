@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from gradcache._audit.comparison import Comparison, Unrepeatable, Verdict
+from gradcache._audit.comparison import Comparison, Findings, Unrepeatable
 from gradcache._audit.draws import LEVELS
 from gradcache._audit.gradients import gradient_fault
 from gradcache._audit.messages import CannotAudit
@@ -19,16 +19,16 @@ from gradcache._audit.samples import Collated, Concatenated, Pair, Sample, Sourc
 from gradcache._audit.trials import Trial
 
 
-def search(probe: Probe, pairs: list[Pair]) -> Verdict:
+def search(probe: Probe, pairs: list[Pair]) -> Findings:
     """Where it is not known how the micro-batches were cut, the outputs must bear that out."""
     reader, attempts = probe.tower.reader, Attempts()
     batches = [batch for batch in reader.batches if not batch.is_released]
 
-    def run(source: Source) -> Verdict | None:
-        verdict = attempts.run(lambda: Experiment(probe, source, pairs, probe.room).verdict())
-        if probe.room < 2 and (verdict is None or verdict.faults):  # It may need more rows.
-            return attempts.run(lambda: Experiment(probe, source, pairs, 2).verdict())
-        return verdict
+    def run(source: Source) -> Findings | None:
+        findings = attempts.run(lambda: Experiment(probe, source, pairs, probe.room).findings())
+        if probe.room < 2 and (findings is None or findings.faults):  # It may need more rows.
+            return attempts.run(lambda: Experiment(probe, source, pairs, 2).findings())
+        return findings
 
     if reader.collation is not None:
         collated = Collated(batches, reader.collation)
@@ -38,22 +38,22 @@ def search(probe: Probe, pairs: list[Pair]) -> Verdict:
         # If its draws cannot be held still, the micro-batches may do without the collator.
         may_cut = is_known and collated.has_one_row_each(pairs[0][0])
         with suppress(*[Unrepeatable] * bool(may_cut)):
-            if is_known and (verdict := run(collated)) and not (verdict.is_random and may_cut):
-                return verdict
+            if is_known and (findings := run(collated)) and not (findings.is_random and may_cut):
+                return findings
     first = None
     is_cut = (reader.is_in_order and not reader.collation) or bool(batches[0].origins)
     for source in readings(batches, is_cut):
         if first and isinstance(source, Concatenated):
             continue
-        if (verdict := run(source)) is None:
+        if (findings := run(source)) is None:
             continue
-        is_clean = not verdict.faults if source.dim else probe.name not in verdict.faults
-        if is_clean and verdict.has_rows_first and source.dim and first and not first.faults:
+        is_clean = not findings.faults if source.dim else probe.name not in findings.faults
+        if is_clean and findings.has_rows_first and source.dim and first and not first.faults:
             raise CannotAudit("its samples could be on dimension 0 or 1 of the input")
-        if not source.is_guess or (is_clean and verdict.has_rows_first):
-            return verdict
-        grows = verdict.faults or not all(fits[0].is_shared for fits in verdict.layouts.values())
-        first = first or (verdict if source.dim == 0 and grows else None)
+        if not source.is_guess or (is_clean and findings.has_rows_first):
+            return findings
+        grows = findings.faults or not all(fits[0].is_shared for fits in findings.layouts.values())
+        first = first or (findings if source.dim == 0 and grows else None)
     if first is None:
         raise CannotAudit(attempts.reason)
     return first
@@ -78,71 +78,71 @@ class Experiment:
             self._samples.insert(0, self._few)
         self._trims = True
 
-    def verdict(self) -> Verdict:
+    def findings(self) -> Findings:
         probe = self._probe
         probe.sample_dim, probe.in_eval_mode = self._source.dim, False
-        verdict = self._with_all_draws()
-        if verdict.faults and any(sample.untrimmed for sample in self._samples):
+        findings = self._with_all_draws()
+        if findings.faults and any(sample.untrimmed for sample in self._samples):
             self._trims = False
-            if (other := self._with_all_draws()).faults != verdict.faults:
-                verdict = replace(other, untrims=other.faults.keys() != verdict.faults.keys())
-            self._trims = not verdict.untrims
+            if (other := self._with_all_draws()).faults != findings.faults:
+                findings = replace(other, untrims=other.faults.keys() != findings.faults.keys())
+            self._trims = not findings.untrims
         # A sharded model's backward pass would reduce into the real gradients.
-        if probe.name not in verdict.faults and probe.tower.is_training and not probe.in_lockstep:
-            self._compare_gradients(verdict)
-        return verdict
+        if probe.name not in findings.faults and probe.tower.is_training and not probe.in_lockstep:
+            self._compare_gradients(findings)
+        return findings
 
-    def _with_all_draws(self) -> Verdict:
+    def _with_all_draws(self) -> Findings:
         """Random branches are taken both ways. Draws that cannot be held are switched off."""
-        probe, found, attempts = self._probe, dict[float | None, Verdict](), Attempts()
+        probe, found, attempts = self._probe, dict[float | None, Findings](), Attempts()
         held: list[float | None] = []
         for probe.level in (*LEVELS, None):
             if probe.level is None and found:
                 break
             # The model may fail on a constant, as one does that inverts a random matrix.
-            if verdict := attempts.run(
+            if findings := attempts.run(
                 self._in_enough_precision, self._samples[: 1 if held else None]
             ):
-                found[probe.level] = verdict
-                held += [probe.level] * (not verdict.is_random)
+                found[probe.level] = findings
+                held += [probe.level] * (not findings.is_random)
             if not probe.has_drawn:
                 break
         if not found:
             raise CannotAudit(attempts.reason)
         probe.level = level = next(iter(held or found))
-        verdict = found[level]
-        if not held and not verdict.mixes:
+        findings = found[level]
+        if not held and not findings.mixes:
             with probe.using(in_eval_mode=True):
                 resting = attempts.run(self._in_enough_precision, self._samples)
             if resting and not resting.is_random:
                 probe.in_eval_mode = True  # For the gradient too.
                 return resting
         for other in (found[level] for level in held[1:]):
-            verdict.faults = other.faults | verdict.faults
-            verdict.rules = other.rules | verdict.rules
-        return verdict
+            findings.faults = other.faults | findings.faults
+            findings.rules = other.rules | findings.rules
+        return findings
 
-    def _in_enough_precision(self, samples: list[Sample]) -> Verdict:
-        probe, verdict = self._probe, None
+    def _in_enough_precision(self, samples: list[Sample]) -> Findings:
+        probe, findings = self._probe, None
         may_fail = (
             not probe.in_lockstep
         )  # If a sharded model failed on one rank, others would wait.
         if may_fail and probe.is_half:
             probe.dtype = torch.float32
             with suppress(CannotAudit):
-                verdict = self._compare(samples)
-        if verdict is None:
+                findings = self._compare(samples)
+        if findings is None:
             probe.dtype = None
-            verdict = self._compare(samples)
-        if may_fail and verdict.is_doubtful:
+            findings = self._compare(samples)
+        if may_fail and findings.is_doubtful:
             with probe.using(dtype=torch.float64), suppress(CannotAudit, Unrepeatable):
-                return self._compare(samples, least=verdict.samples)
-        return verdict
+                return self._compare(samples, least=findings.samples)
+        return findings
 
     def _try(self, sample: Sample) -> Trial:
         return Trial.of(sample if self._trims else sample.without_trimming(), self._probe)
 
-    def _compare(self, samples: list[Sample], least: int = 1) -> Verdict:
+    def _compare(self, samples: list[Sample], least: int = 1) -> Findings:
         """A sample on which the model fails is left out, as long as `least` of them work."""
         probe, attempts = self._probe, Attempts()
         trials = [trial for sample in samples if (trial := attempts.run(self._try, sample))]
@@ -154,30 +154,32 @@ class Experiment:
         if any(trial.whole.state for trial in trials) and not probe.in_lockstep:
             uneven = attempts.run(lambda: self._try(self._source.uneven(self._pairs[0])))
             trials += [uneven] if uneven and uneven.has_one_form else []
-        verdict = Comparison(probe, self._source, trials).verdict()
+        findings = Comparison(probe, self._source, trials).findings()
         # One order of the pieces can fit by chance: a maximum as a sum, or rows that are sorted.
-        layouts = [fits[0] for fits in verdict.layouts.values()]
-        is_ordered = last.whole.seen.has_choices or "order" in verdict.rules.values()
+        layouts = [fits[0] for fits in findings.layouts.values()]
+        is_ordered = last.whole.seen.has_choices or "order" in findings.rules.values()
         is_ordered |= any(each.kind == "rows" and each.per_sample is None for each in layouts)
         orders = [(1, 0)] * is_ordered + [(0, 0), (1, 1)] * any(x.kind == "sum" for x in layouts)
-        if orders and probe.name not in verdict.faults:
+        if orders and probe.name not in findings.faults:
             trials += filter(None, (attempts.run(last.reordered, probe, x) for x in orders))
-            verdict = Comparison(probe, self._source, trials).verdict()
+            findings = Comparison(probe, self._source, trials).findings()
         self._first = trials[0]
-        return replace(verdict, samples=count)
+        return replace(findings, samples=count)
 
-    def _compare_gradients(self, verdict: Verdict) -> None:
+    def _compare_gradients(self, findings: Findings) -> None:
         """A finding must show on two samples, because rounding may have flipped a ReLU."""
         probe, pair, fault = self._probe, self._pairs[-1][::-1], None
         other = self._source.few(pair) if self._rows >= 4 else self._samples[0]
         for sample in (self._few, other):
             attempts, is_known = Attempts(), sample is self._first.sample and not probe.has_drawn
             trial = self._first if is_known else attempts.run(self._try, sample)
-            found = trial and attempts.run(gradient_fault, probe, trial, verdict, self._rows, fault)
+            found = trial and attempts.run(
+                gradient_fault, probe, trial, findings, self._rows, fault
+            )
             if found == "":
                 return
             fault = found or fault
         if fault:
-            verdict.faults[probe.name] = fault
+            findings.faults[probe.name] = fault
         else:  # The samples had no gradient to compare.
-            verdict.blank |= self._first.whole.trainable & verdict.layouts.keys()
+            findings.blank |= self._first.whole.trainable & findings.layouts.keys()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcache._audit import messages
-from gradcache._audit.comparison import Verdict
+from gradcache._audit.comparison import Findings
 from gradcache._audit.probe import Make, Probe
 from gradcache._audit.trials import Trial, has_shapes_for, is_blank
 from gradcache._cache.layout import Layout
@@ -20,24 +20,24 @@ Grads = dict[str, Tensor]  # For each output.
 
 
 def gradient_fault(
-    probe: Probe, trial: Trial, verdict: Verdict, rows: int, suspicion: str | None
+    probe: Probe, trial: Trial, findings: Findings, rows: int, suspicion: str | None
 ) -> str | None:
     """What is wrong, or "" if nothing is. None if this trial cannot tell.
 
     Only a `suspicion` calls for a graph that is larger than that of a micro-batch of `rows`.
     """
-    names = sorted(trial.whole.trainable & verdict.layouts.keys())
+    names = sorted(trial.whole.trainable & findings.layouts.keys())
     if not names:
         return ""
-    is_fit = all(has_shapes_for(verdict.layouts[name][0], name, trial) for name in names)
+    is_fit = all(has_shapes_for(findings.layouts[name][0], name, trial) for name in names)
     if not (is_fit and trial.has_one_form):
         return None
     sample = trial.sample
     makers = partial(sample.piece, 0), partial(sample.piece, 1), partial(sample.whole, 0, 1)
     for name in names:
-        if {layout.kind for layout in verdict.layouts[name]} == {"sum", "shared"}:
-            _tell_sum_from_constant(probe, makers, trial.whole.outputs[name], name, verdict)
-    shares = _shares(trial, verdict, names)
+        if {layout.kind for layout in findings.layouts[name]} == {"sum", "shared"}:
+            _tell_sum_from_constant(probe, makers, trial.whole.outputs[name], name, findings)
+    shares = _shares(trial, findings, names)
     is_small = sum(shape.numel() for shape in trial.whole.seen.shapes) <= _FEW_VALUES
     # A graph in float32 is twice as large, and would hold a copy of 16-bit weights.
     has_room = is_small or 2 * sum(sample.sizes) <= rows
@@ -58,12 +58,12 @@ def gradient_fault(
         # of two scale without rounding, but float16 would underflow.
         small = 2.0 ** (-8 if torch.float16 in first.seen.dtypes else -30)
         again = probe.call(makers[0], {name: grad * small for name, grad in shares[0].items()})
-        verdict.is_repeatable = all(
+        findings.is_repeatable = all(
             distance(first.outputs[x], again.outputs[x]) == 0 for x in names
         )
         is_linear = distance(again.gradient / small, left) <= limit / 4
         if left.any():
-            verdict.is_linear = is_linear and verdict.is_linear is not False
+            findings.is_linear = is_linear and findings.is_linear is not False
         if sum(sample.sizes) > rows and is_linear and not (is_small or suspicion):
             return ""
         apart = distance(left + (right := gradient(1)), gradient(2), float(left.norm()))
@@ -73,28 +73,28 @@ def gradient_fault(
     if apart > limit:
         message = messages.BACKWARD.format(distance=min(apart, 1))
         return f"{message} {messages.END} {messages.ON_PURPOSE}"
-    is_shared = all(verdict.layouts[name][0].is_shared for name in names)
+    is_shared = all(findings.layouts[name][0].is_shared for name in names)
     is_telling = left.any() and right.any() and not all(is_blank(x, [trial]) for x in names)
     return "" if is_shared or is_telling else None
 
 
 def _tell_sum_from_constant(
-    probe: Probe, makers: Sequence[Make], output: Tensor, name: str, verdict: Verdict
+    probe: Probe, makers: Sequence[Make], output: Tensor, name: str, findings: Findings
 ) -> None:
     """An output of zero fits both, as a new bias does. Its gradient fits only one."""
     grads = {name: torch.ones_like(output)}
     left, right, whole = (probe.call(make, grads).gradient for make in makers)
     if whole.any():
         is_sum = distance(left + right, whole) < distance(left, whole)
-        verdict.layouts[name] = [Layout("sum" if is_sum else "shared")]
+        findings.layouts[name] = [Layout("sum" if is_sum else "shared")]
 
 
-def _shares(trial: Trial, verdict: Verdict, names: list[str]) -> tuple[Grads, Grads, Grads]:
+def _shares(trial: Trial, findings: Findings, names: list[str]) -> tuple[Grads, Grads, Grads]:
     """Each piece's share of one random gradient, as a step would give it, and that gradient."""
     left, right, both = {}, {}, {}
     generator = torch.Generator().manual_seed(0)
     for name in names:
-        layout, (whole, pieces) = verdict.layouts[name][0], trial.outputs(name)
+        layout, (whole, pieces) = findings.layouts[name][0], trial.outputs(name)
         both[name] = grad = torch.randn(whole.shape, generator=generator, device="cpu").to(whole)
         left[name], right[name] = parts = trial.parts(name, layout, grad)
         if layout.is_shared:

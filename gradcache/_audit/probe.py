@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from gradcache import _tree
+from gradcache._audit.deterministic import DeterministicMode, Observations
 from gradcache._audit.draws import USUAL, FixedDraws
 from gradcache._audit.messages import UNCUT, CannotAudit, RefusedByAudit
 from gradcache._audit.samples import private_copy
 from gradcache._audit.sketches import Change, diverted, fingerprint, gradient
-from gradcache._audit.stillness import Observations, Stillness
 from gradcache._cache.cache import freed
 from gradcache._cache.outputs import by_name, is_plain_data
 from gradcache._compat import (
@@ -24,15 +24,14 @@ from gradcache._compat import (
     as_plain_tensors,
     batch_counters,
     buffers_of,
-    clock,
     is_persistent,
+    next_sequence_number,
     storage_key,
 )
 from gradcache._distributed.collectives import alone, is_known_to_all
 from gradcache._errors import is_too_large
 from gradcache._graphs import Graph
 from gradcache._inputs import rows
-from gradcache._inventory import uses_batch_statistics
 from gradcache._options import Options
 from gradcache._precision import (
     Limits,
@@ -42,6 +41,7 @@ from gradcache._precision import (
     without_cast_cache,
 )
 from gradcache._process import eagerly
+from gradcache._reachable import uses_batch_statistics
 from gradcache._state.buffers import Slot
 from gradcache._state.snapshot import Snapshot
 from gradcache._tensors import is_dense, is_freed
@@ -51,7 +51,7 @@ _FEW_VALUES = 2**20  # Several times this many fit anywhere.
 _NO_GRAPH = "The audit's call keeps no saved tensor."
 
 Make = Callable[[], Any]  # Makes a batch, to which the model may write.
-Place = tuple[int, Any]  # The number of one of an inventory's tables, and a key in it.
+Place = tuple[int, Any]  # The number of one of the reachable tables, and a key in it.
 VARIABLE = -1  # In place of a table's number, for a variable of a closure or a module.
 
 
@@ -97,10 +97,10 @@ class Probe:
         self.room = math.inf
         self.has_drawn = self.is_thorough = False
         self.written: set[Slot] = set()
-        weights, modules = tower.encoder.inventory.weights, tower.modules
+        weights, modules = tower.encoder.reachable.weights, tower.modules
         self._weights = [x for x in weights if not (ranks.in_lockstep and ranks.owns(x))]
         self._owned = {id(x): n for n, x in enumerate((*buffers_of(modules), *weights))}
-        self._tables = {id(table): n for n, table in enumerate(tower.encoder.inventory.tables)}
+        self._tables = {id(table): n for n, table in enumerate(tower.encoder.reachable.tables)}
         self._scales: dict[Hashable, Tensor] = {}
         self._most_rows = max(batch.rows or 0 for batch in tower.batches)
         self._drawn: set[int] = set()  # Generators that the model or its collator has moved.
@@ -194,8 +194,8 @@ class Probe:
         self.cost += 1 + bool(grads) + (count > self._most_rows)
         held = [_tree.map_tensors(mode.widen, batch) if self.dtype else batch]
         del batch, inputs
-        variables = tower.encoder.inventory.variables()
-        keeps_graph, began = bool(grads) or self._needs_graph, clock()
+        variables = tower.encoder.reachable.variables()
+        keeps_graph, began = bool(grads) or self._needs_graph, next_sequence_number()
         # Gradients stay on without a graph, so that the model takes its usual path.
         try:
             with nullcontext() if keeps_graph else saved_tensors_hooks(_drop, _refuse_to_unpack):
@@ -235,7 +235,7 @@ class Probe:
             changes_attributes=bool(before.changed_modules()),
             gradient=torch.zeros(0),
         )
-        for name, value in tower.encoder.inventory.variables().items():
+        for name, value in tower.encoder.reachable.variables().items():
             if value is not variables.get(name) and (mark := fingerprint(value, False)):
                 result.left[VARIABLE, name] = mark
         if grads:
@@ -244,7 +244,9 @@ class Probe:
                 result.gradient = gradient(pairs, graph, self._weights, mode, self._shares_graph)
         return result
 
-    def _mode(self, before: Snapshot, draws: FixedDraws | None) -> tuple[Stillness, set[Tensor]]:
+    def _mode(
+        self, before: Snapshot, draws: FixedDraws | None
+    ) -> tuple[DeterministicMode, set[Tensor]]:
         modules, written = self.tower.modules, set[Tensor]()
         state = (x for x in (*self._weights, *buffers_of(modules)) if is_dense(x) and x.numel())
         by_storage: dict[int, list[Tensor]] = {}
@@ -272,7 +274,9 @@ class Probe:
             return value
 
         hooks = before_write, as_it_was if self._held else None
-        mode = Stillness(draws, self.dtype, self._scales, self._owned, *hooks, self.in_lockstep)
+        mode = DeterministicMode(
+            draws, self.dtype, self._scales, self._owned, *hooks, self.in_lockstep
+        )
         return mode, written
 
     def _changes(

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from gradcache._audit.comparison import Verdict
+from gradcache._audit.comparison import Findings
 from gradcache._audit.samples import Pair
 from gradcache._encoder import Encoder
 from gradcache._inputs.reader import MicroBatch
@@ -30,7 +30,7 @@ _CALLS_FOR_ONE = 125  # The calls of the steps that pay for one call of an audit
 class Record:
     """What is known about one model in one situation."""
 
-    verdict: Verdict | None = None
+    findings: Findings | None = None
     written: set[Slot] | None = None  # The state that the forward writes to, once that is known.
     generators: set[int] = field(default_factory=set)  # The global ones that it draws from.
     tried: dict[Hashable, int] = field(default_factory=dict)  # See `untried`.
@@ -41,14 +41,14 @@ class Record:
     routes: dict[tuple[str, ...], "Record"] = field(default_factory=dict)
 
     def forget(self) -> None:
-        self.verdict, self.written, self.tried = None, None, {}
+        self.findings, self.written, self.tried = None, None, {}
 
     def count_step(self, calls: int) -> None:
         self.steps, self.debt = self.steps + 1, self.debt - calls
 
     @property
     def is_due(self) -> bool:
-        return self.verdict is None or self.debt <= 0 or self.steps == _SECOND_AUDIT
+        return self.findings is None or self.debt <= 0 or self.steps == _SECOND_AUDIT
 
     def untried(self, batches: Sequence[MicroBatch]) -> Iterator[tuple[Hashable, int, Pair]]:
         """What these micro-batches have more of than any that were audited, and a pair to try."""
@@ -66,7 +66,7 @@ class Record:
         if len(widths) > 1 and not batches[0].origins:
             by_width = sorted(widths.values(), key=lambda x: x.elements / (x.rows or 1))
             found.append(("widths", 1, (by_width[0], by_width[-1])))
-        layouts = self.verdict.layouts.values() if self.verdict else ()
+        layouts = self.findings.layouts.values() if self.findings else ()
         if any(len(set(fits[0].views)) > 1 for fits in layouts):  # Their ratio may follow a shape.
             found.append((f"views of {hash(frozenset(widths))}", 1, found[0][2]))
         for batch in reversed(kinds):  # Rotary tables, for one, are scaled beyond some width.
@@ -77,18 +77,18 @@ class Record:
         firsts = {each[0]: each for each in reversed(found)}
         return (x for x in reversed(firsts.values()) if x[1] > self.tried.get(x[0], -1))
 
-    def learn(self, verdict: Verdict, cost: int, keeps_faults: bool) -> None:
-        """Add a verdict to what earlier samples have shown."""
-        old, self.verdict = self.verdict, verdict
+    def learn(self, findings: Findings, cost: int, keeps_faults: bool) -> None:
+        """Add these findings to what earlier samples have shown."""
+        old, self.findings = self.findings, findings
         self.debt, self.audits = max(self.debt, 0) + _CALLS_FOR_ONE * cost, self.audits + 1
         if len(self.tried) > _MOST_RECORDS:
             self.tried.clear()
         if old is None:
             return
-        for name, fits in verdict.layouts.items():
-            before = old.layouts.get(name, []) if old.dims.get(name) == verdict.dims[name] else []
+        for name, fits in findings.layouts.items():
+            before = old.layouts.get(name, []) if old.dims.get(name) == findings.dims[name] else []
             known = {replace(x, pads_left=False): x for x in reversed(before)}
-            if name in verdict.blank and before:
+            if name in findings.blank and before:
                 fits[:] = before
             for index, layout in enumerate(fits):
                 if (earlier := known.get(layout)) and layout.padding is None:
@@ -100,15 +100,15 @@ class Record:
         weaker = {
             slot: rule
             for slot, rule in old.rules.items()
-            if verdict.rules.get(slot) in (None, "equal")
+            if findings.rules.get(slot) in (None, "equal")
         }
-        verdict.rules |= weaker
-        verdict.faults |= old.faults if keeps_faults else {}
-        verdict.activations |= old.activations
-        verdict.blank &= old.blank
-        if verdict.is_linear is None or old.is_linear is False:
-            verdict.is_linear = old.is_linear
-        verdict.untrims |= old.untrims
+        findings.rules |= weaker
+        findings.faults |= old.faults if keeps_faults else {}
+        findings.activations |= old.activations
+        findings.blank &= old.blank
+        if findings.is_linear is None or old.is_linear is False:
+            findings.is_linear = old.is_linear
+        findings.untrims |= old.untrims
 
 
 class Records(WeakKeyDictionary[nn.Module, OrderedDict[int, Record]]):
@@ -116,12 +116,12 @@ class Records(WeakKeyDictionary[nn.Module, OrderedDict[int, Record]]):
 
     def find(self, encoder: Encoder, batch: MicroBatch, *more: Hashable) -> Record:
         """The record for this model, code, mode and kind of batch."""
-        inventory, items = encoder.inventory, batch.peek()
+        reachable, items = encoder.reachable, batch.peek()
         key = hash(
             (
-                tuple(inventory.switches),
-                tuple([(type(each), getattr(each, "training", 0)) for each in inventory.modules]),
-                tuple([(weight.requires_grad, weight.dtype) for weight in inventory.weights]),
+                tuple(reachable.switches),
+                tuple([(type(each), getattr(each, "training", 0)) for each in reachable.modules]),
+                tuple([(weight.requires_grad, weight.dtype) for weight in reachable.weights]),
                 (torch.is_grad_enabled(), autocast_dtype(encoder.device_type), bool(batch.origins)),
                 frozenset(_containers(batch.structure)),
                 frozenset(map(_kind, items)),

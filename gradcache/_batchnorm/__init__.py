@@ -29,10 +29,10 @@ from gradcache._distributed.collectives import Retry
 from gradcache._distributed.ranks import Ranks
 from gradcache._engine import Schedule, TwoPass
 from gradcache._errors import warn_once
-from gradcache._graphs import Survey
+from gradcache._graphs import GraphInfo
 from gradcache._inputs import rows
 from gradcache._inputs.reader import MicroBatch
-from gradcache._memory.store import Stash
+from gradcache._memory.store import OffloadStore
 from gradcache._process import eagerly
 from gradcache._random import RandomState
 from gradcache._state.snapshot import Snapshot
@@ -42,21 +42,21 @@ class ExactBatchNorm:
     """The schedule of a tower that may use batch statistics. It takes the first route that works.
 
     It hands over to `plain` if there turn out to be no statistics to pool. It may take `memory`
-    bytes of the device. The stash's other room is shared among the `towers_left`, this one too.
+    bytes of the device. The store's other room is shared among the `towers_left`, this one too.
     """
 
     def __init__(
         self,
         plain: TwoPass,
-        stash: Stash,
+        store: OffloadStore,
         ranks: Ranks,
-        survey: Survey,
+        graph_info: GraphInfo,
         check: ReplayCheck,
         memory: int,
         towers_left: int,
     ) -> None:
         self._tower, self._cache, self._kept = plain.tower, plain.cache, plain.kept
-        self._stash, self._ranks, self._survey = stash, ranks, survey
+        self._store, self._ranks, self._graph_info = store, ranks, graph_info
         self._check, self._towers_left = check, towers_left
         self._plain, self._memory = plain, memory
         self._chosen: Schedule = plain
@@ -114,7 +114,7 @@ class ExactBatchNorm:
                 calls, reason = self._start_over(start, random), str(error)
         else:
             announce = partial(_warn_of_recomputation, self._tower.encoder.model, reason, calls)
-            checks = self._survey, self._check
+            checks = self._graph_info, self._check
             schedule = Recomputation(self._tower, self._cache, calls, *checks, announce)
             with self._ranks.all_or_none("the recomputation"):
                 schedule.encode(start)
@@ -126,7 +126,7 @@ class ExactBatchNorm:
         return schedule
 
     def _trace(self, calls: CallTable, start: Snapshot, is_shared: bool) -> Schedule:
-        tower, limits = self._tower, (self._stash, self._kept, self._memory, self._towers_left)
+        tower, limits = self._tower, (self._store, self._kept, self._memory, self._towers_left)
         with Budget(tower.encoder, calls, *limits) as budget:
             schedule = Traced(tower, self._cache, calls, budget, self._check.precision, is_shared)
             schedule.encode(start)

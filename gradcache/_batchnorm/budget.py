@@ -6,7 +6,7 @@ from gradcache._batchnorm.trace import Untraceable
 from gradcache._encoder import Encoder
 from gradcache._errors import warn_once
 from gradcache._memory.kept_graphs import KeptGraphs
-from gradcache._memory.store import Stash, in_units
+from gradcache._memory.store import OffloadStore, in_units
 
 WORTH_A_WARNING = 2**30  # Bytes off the device.
 OR_MICRO = 'or pass batch_norm="micro" if a micro-batch is large enough for statistics of its own'
@@ -21,26 +21,26 @@ class Budget:
         self,
         encoder: Encoder,
         calls: CallTable,
-        stash: Stash,
+        store: OffloadStore,
         kept: KeptGraphs,
         memory: int,
         towers_left: int,
     ) -> None:
-        self.stash, self._model, self._calls, self._kept = stash, encoder.model, calls, kept
+        self.store, self._model, self._calls, self._kept = store, encoder.model, calls, kept
         self._has_bus = encoder.device_type not in ("cpu", "mps")
         self._memory = memory
-        self._elsewhere = stash.room() // towers_left
-        self._host = min(stash.host_room() // towers_left, self._elsewhere)
+        self._elsewhere = store.room() // towers_left
+        self._host = min(store.host_budget() // towers_left, self._elsewhere)
         self._taken = 0  # Of `memory`.
 
     def __enter__(self) -> "Budget":
-        """Other towers' graphs make way, until it is known how much the stash takes."""
+        """Other towers' graphs make way, until it is known how much the offload store takes."""
         self._kept.set_aside(self._memory)
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
         if error is not None:
-            self.stash.allow_on_device(-self._taken)
+            self.store.allow_on_device(-self._taken)
             self._taken = 0
         self._kept.set_aside(self._taken - self._memory)
 
@@ -64,23 +64,23 @@ class Budget:
                 else:
                     need = sum(plan.peak * n for plan, (_, n) in zip(plans, groups, strict=True))
                     self._announce(max(need - device, 0))
-                    self.stash.expect(max(need - device, 0))
+                    self.store.expect(max(need - device, 0))
                     self._taken = min(need, device)
-                    self.stash.allow_on_device(self._taken)
+                    self.store.allow_on_device(self._taken)
                     return plans, self._memory - self._taken
         raise Untraceable(
             f"its activations do not fit in {in_units(device + self._elsewhere)} (`offload=` can "
-            f"name a larger disk than {self.stash.directory!r}, and `memory=` more of the device)"
+            f"name a larger disk than {self.store.directory!r}, and `memory=` more of the device)"
         )
 
     def _announce(self, size: int) -> None:
         """Warn, once, if these bytes off the device are many or go to a disk unasked."""
         spills = size > self._host
-        if size <= WORTH_A_WARNING and not (spills and self.stash.is_automatic):
+        if size <= WORTH_A_WARNING and not (spills and self.store.is_automatic):
             return
-        place = f"a file in {self.stash.directory!r}" if spills else "host memory"
+        place = f"a file in {self.store.directory!r}" if spills else "host memory"
         warn_once(
-            (self._model, "stash in a file" if spills else "stash"),
+            (self._model, "store in a file" if spills else "store"),
             f"Exact BatchNorm will keep {in_units(size)} of activations in "
             f"{'host memory and ' * (spills and self._host > 0)}{place} during each step. The "
             f"largest BatchNorm input is that of {self._calls.describe_largest()}. They stay on "

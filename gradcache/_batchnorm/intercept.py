@@ -19,7 +19,7 @@ from gradcache._distributed.collectives import Communicator
 from gradcache._encoder import Encoder
 from gradcache._errors import InexactError, callers_line
 from gradcache._inputs.reader import MicroBatch
-from gradcache._inventory import Inventory, may_use_batch_statistics, uses_batch_statistics
+from gradcache._reachable import Reachable, may_use_batch_statistics, uses_batch_statistics
 
 MICRO = 'Or accept the statistics of each micro-batch with batch_norm="micro".'
 _KERNELS = re.compile("_?(native|cudnn|miopen)_batch_norm")
@@ -43,11 +43,11 @@ class CallTable(dict[tuple[Layer, int], Statistics]):
         constant: Container[tuple[int | None, int, int]],
     ) -> None:
         super().__init__()
-        self.group, self._model, inventory = group, encoder.model, encoder.inventory
+        self.group, self._model, reachable = group, encoder.model, encoder.reachable
         self._largest: tuple[int, Tensor | None, str] = -1, None, ""  # Size, layer and line.
-        tensors = *buffers_of(inventory.modules), *inventory.weights
+        tensors = *buffers_of(reachable.modules), *reachable.weights
         self._owned = {id(tensor): number for number, tensor in enumerate(tensors)}
-        norms = [module for module in inventory.modules if isinstance(module, BatchNorm)]
+        norms = [module for module in reachable.modules if isinstance(module, BatchNorm)]
         # The widths of the layers that have no tensor to know them by, and of foreign subclasses.
         self._bare_widths = {m.num_features for m in norms if m.weight is m.running_mean is None}
         self._subclass_widths = {
@@ -238,7 +238,7 @@ def refuse_out_of_reach(modules: list[nn.Module]) -> None:
                 f"BatchNorm inside TorchScript cannot be made exact. Pass the eager model. {MICRO}"
             )
         is_spread = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
-        if is_spread and may_use_batch_statistics(Inventory(module)):
+        if is_spread and may_use_batch_statistics(Reachable(module)):
             raise InexactError(
                 "BatchNorm inside nn.DataParallel on several GPUs cannot be made exact. Pass "
                 f"`model.module`, or use DistributedDataParallel. {MICRO}"

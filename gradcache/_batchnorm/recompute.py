@@ -27,7 +27,7 @@ from gradcache._cache.cache import Cache
 from gradcache._cache.replay_check import CAUSES, ReplayCheck
 from gradcache._compat import base, batch_counters
 from gradcache._errors import InexactError
-from gradcache._graphs import Survey
+from gradcache._graphs import GraphInfo
 from gradcache._inputs.reader import MicroBatch
 from gradcache._state.buffers import TensorCopies
 from gradcache._state.snapshot import Snapshot
@@ -51,11 +51,11 @@ class Recomputation:
         tower: Tower,
         cache: Cache,
         calls: CallTable,
-        survey: Survey,
+        graph_info: GraphInfo,
         check: ReplayCheck,
         announce: Callable[[], None],
     ) -> None:
-        self._tower, self._cache, self._calls, self._survey = tower, cache, calls, survey
+        self._tower, self._cache, self._calls, self._graph_info = tower, cache, calls, graph_info
         self._check, self._announce = check, announce
         self._pooled: list[Statistics] = []  # In order.
         self._running: set[Tensor] = set()  # The running statistics of all calls.
@@ -192,7 +192,7 @@ class Recomputation:
         """This route keeps no graph."""
 
     def replay(self, backward: Backward, is_last: bool) -> None:
-        is_reentrant = self._survey.has_reentrant_checkpoint
+        is_reentrant = self._graph_info.has_reentrant_checkpoint
 
         def probe(stats: Statistics, roots: list[Any], grads: list[Tensor]) -> None:
             if is_reentrant or stats.leaves:  # A reentrant checkpoint cannot stop at chosen leaves.
@@ -221,7 +221,7 @@ class Recomputation:
             intercept = InterceptRecomputation(self._calls, batch, correcting)
             outputs = self._tower.repeat_call(batch, inputs, intercept)
             self._cache.compare(batch.index, outputs)
-            tensors, grads = self._cache.share(batch.index, outputs, fill=True)
+            tensors, grads = self._cache.gradient_slice(batch.index, outputs, fill=True)
             # From edges: torch would switch the interception off for a call that names tensors.
             roots, grads = [*map(get_gradient_edge, tensors), *edges], [*grads, *zeros]
             with intercept.for_backward():

@@ -38,11 +38,11 @@ from gradcache._batchnorm.trace import (
 )
 from gradcache._compat import (
     batch_counters,
-    clock,
     forward_class,
     in_functional_transform,
-    made_at,
+    next_sequence_number,
     saved_tensors,
+    sequence_number,
     storage_key,
     version,
 )
@@ -112,7 +112,7 @@ class Recorder(Intercept):
         """
         tower, trace = self._tower, self.trace
         self._is_repeat, trace.draws = repeats is not None, repeats.draws if repeats else {}
-        self._began, self._start = clock(), tower.random.capture()
+        self._began, self._start = next_sequence_number(), tower.random.capture()
         self._latest = self._start  # The generators, as they were when this segment began.
         for leaf in inputs:
             if isinstance(leaf, Tensor) and leaf not in self._values:
@@ -147,12 +147,16 @@ class Recorder(Intercept):
 
     def _note_graph(self, nodes: list[Any]) -> None:
         saved = {storage_key(x): x.nbytes for n in nodes for x in saved_tensors(n) if is_plain(x)}
-        resident = {storage_key(x) for x in self._tower.encoder.inventory.weights if is_dense(x)}
+        resident = {storage_key(x) for x in self._tower.encoder.reachable.weights if is_dense(x)}
         self.trace.graph_bytes = sum(size for key, size in saved.items() if key not in resident)
         seen = {value.node for ops in self.trace.segments for op in ops for value in op.results}
         for node in nodes:
             is_custom = isinstance(node, BackwardCFunction) or "CppNode" in node.name()
-            is_unseen = is_custom and made_at(node) >= self._began and made_at(node) not in seen
+            is_unseen = (
+                is_custom
+                and sequence_number(node) >= self._began
+                and sequence_number(node) not in seen
+            )
             if is_unseen and not _is_checkpoint(node):
                 self._refuse(f"it runs a custom autograd function out of sight ({node.name()})")
 
@@ -279,7 +283,7 @@ class Recorder(Intercept):
         if not isinstance(item, Tensor):
             return item
         value, node = self._values.get(item), item.grad_fn
-        is_new = node is not None and made_at(node) >= self._began
+        is_new = node is not None and sequence_number(node) >= self._began
         if is_new and isinstance(node, BackwardCFunction):
             return self._custom_output(item, value)
         if (owner := value.memory.owner if value else item) in self._externals.written:
@@ -326,7 +330,7 @@ class Recorder(Intercept):
             return asked
         # The checkpoint will replace the `grad_fn` by which a custom function's output is known.
         for tensor in list(self._values) if self._functions else ():
-            if tensor.grad_fn is not None and made_at(tensor.grad_fn) in self._functions:
+            if tensor.grad_fn is not None and sequence_number(tensor.grad_fn) in self._functions:
                 self._symbol(tensor)
         return bool(node.next_functions)
 
@@ -334,10 +338,10 @@ class Recorder(Intercept):
         """From now on the tensor comes from the function, and the calls inside that are dead."""
         node: Any = tensor.grad_fn
         if value and (
-            value.node is not None if _is_checkpoint(node) else value.node == made_at(node)
+            value.node is not None if _is_checkpoint(node) else value.node == sequence_number(node)
         ):
             return value
-        op, segment = self._functions.get(made_at(node)) or self._identity_call(node, value)
+        op, segment = self._functions.get(sequence_number(node)) or self._identity_call(node, value)
         items: list[Any] = []
         substitute(op.args if op else (), items.append)
         is_simple = all(isinstance(item, (Symbol, Tensor, *SCALARS)) for item in items)
@@ -365,7 +369,7 @@ class Recorder(Intercept):
 
     def _define(self, tensor: Tensor, memory: Memory) -> Symbol:
         form = tensor.shape, tensor.stride() if is_dense(tensor) else (), tensor.dtype
-        node = None if tensor.grad_fn is None else made_at(tensor.grad_fn)
+        node = None if tensor.grad_fn is None else sequence_number(tensor.grad_fn)
         value = Symbol(len(self.trace.segments) - 1, memory, *form, tensor.requires_grad, node)
         self._values[tensor] = value
         return value
@@ -383,11 +387,11 @@ def _function_call(frame: FrameType) -> tuple[Any, list[Any], int] | None:
     names, rest, keywords, values = inspect.getargvalues(frame)
     args = [*map(values.get, names), *values.get(rest or "", ())]
     if args and isinstance(args[0], BackwardCFunction):
-        cls, args, node = forward_class(args[0]), args[1:], made_at(args[0])
+        cls, args, node = forward_class(args[0]), args[1:], sequence_number(args[0])
     elif args and not isinstance(args[0], torch.nn.Module):  # One with `setup_context`.
         kinds = torch.autograd.Function.__subclasses__()
         cls = next((k for k in kinds if getattr(k.forward, "__code__", None) is code), None)
-        node = clock() - 1  # Its node is the latest that was made.
+        node = next_sequence_number() - 1  # Its node is the latest that was made.
     else:
         return None
     is_changed = values.get(keywords or "") or any(

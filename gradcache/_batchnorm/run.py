@@ -28,7 +28,7 @@ from gradcache._errors import is_too_large
 from gradcache._inputs import subclasses
 from gradcache._inputs.reader import MicroBatch
 from gradcache._memory.block import Block, Chunk, numbers
-from gradcache._memory.store import Stash
+from gradcache._memory.store import OffloadStore
 from gradcache._precision import autocast_dtype
 from gradcache._process import handle_interrupt
 from gradcache._random import RandomState
@@ -56,12 +56,12 @@ class Bucket:
         plan: CheckpointPlan,
         batches: list[MicroBatch],
         tower: Tower,
-        stash: Stash,
+        store: OffloadStore,
         room: int,
         repeats_draws: bool,
     ) -> None:
         self.plan, self.trace, self._segments = plan, plan.segments.trace, plan.segments
-        self.batches, self._tower, self._stash = batches, tower, stash
+        self.batches, self._tower, self._store = batches, tower, store
         self._room = max(room, plan.segments.plain_bytes)
         self._values: dict[Symbol, Block] = {}
         self._grads: dict[Symbol, Block] = {}
@@ -86,7 +86,7 @@ class Bucket:
             for stats, value in segment.feeds if task.kind == "forward" else ():
                 stats.add(_rows(tensors[value], chunk))
             for value in task.stores:
-                self._store(self._values, value, chunk, tensors[value].detach())
+                self._put(self._values, value, chunk, tensors[value].detach())
             if is_last:
                 yield from self._outputs(chunk, tensors)
             tensors.clear()
@@ -119,7 +119,7 @@ class Bucket:
                 if leaf.grad is not None and value in earlier:  # Another reader has left its part.
                     self._grads[value].add(chunk, leaf.grad)
                 elif leaf.grad is not None:
-                    self._store(self._grads, value, chunk, leaf.grad)
+                    self._put(self._grads, value, chunk, leaf.grad)
                 del leaf
         for value in segment.exports:
             self._grads.pop(value, None)
@@ -168,7 +168,7 @@ class Bucket:
         return [*range(start), *(a if b == a + 1 else slice(a, b) for a, b in pairwise(ends))]
 
     def _run_chain(self, task: Pass, chunk: Chunk) -> Tensors:
-        """What the last segment of a pass reads, and what the others have made for the stash."""
+        """What the last segment of a pass reads, and what the others have made for the store."""
         tensors = {value: self._values[value].read(chunk) for value in task.loads}
         for position, index in enumerate(task.chain[:-1], 1):
             reads = {value: tensors[value] for value in self._segments[index].reads}
@@ -213,7 +213,7 @@ class Bucket:
         for position, value in enumerate(self.trace.inputs):
             if value and value not in inputs:  # Plain tensors, as the trace was recorded with.
                 parts = [subclasses.plain(items[position]) for items in loaded]
-                parts = [self._stash.uploads.to(device or x.device, x) for x in parts]
+                parts = [self._store.uploads.to(device or x.device, x) for x in parts]
                 inputs[value] = _stack(parts, value.order) if isinstance(chunk, slice) else parts[0]
         return inputs
 
@@ -236,7 +236,7 @@ class Bucket:
         for batch, outputs in self._outputs(chunk, tensors):
             if task.is_repeat:  # Otherwise, chunks of other widths may have rounded differently.
                 cache.compare(batch.index, outputs)
-            share = cache.share(batch.index, outputs, fill=True)
+            share = cache.gradient_slice(batch.index, outputs, fill=True)
             roots += share[0]
             grads += share[1]
         return roots, grads
@@ -251,13 +251,13 @@ class Bucket:
             items = [parts[x][offset] if isinstance(x, Symbol) else x for x in trace.outputs]
             yield self.batches[number], Flat(items, trace.structure)
 
-    def _store(self, blocks: dict[Symbol, Block], value: Symbol, chunk: Chunk, x: Tensor) -> None:
+    def _put(self, blocks: dict[Symbol, Block], value: Symbol, chunk: Chunk, x: Tensor) -> None:
         if value in blocks:
             blocks[value].write(chunk, x)
         else:
             if len(self.batches) == 1:  # A block takes a whole stack without copying it.
                 chunk, x = slice(0, 1), x[None]
-            blocks[value] = Block(self._stash, len(self.batches), value.order, chunk, x)
+            blocks[value] = Block(self._store, len(self.batches), value.order, chunk, x)
 
     def _drop(self, task: Pass) -> None:
         for part, whole, dim, start in task.merges:

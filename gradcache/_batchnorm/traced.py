@@ -50,7 +50,7 @@ class Traced:
     ) -> None:
         self._tower, self._cache, self._calls = tower, cache, calls
         self._budget, self._precision, self._is_shared = budget, precision, is_shared
-        own = (*tower.encoder.inventory.weights, *_attributes(tower).values())
+        own = (*tower.encoder.reachable.weights, *_attributes(tower).values())
         self._externals = Externals(WeakIdKeyDictionary())
         self._externals.readers.update((x, -1) for x in own if isinstance(x, Tensor))
         # Whether the forward does more than compute. Pruning's and weight norm's hooks do not.
@@ -71,7 +71,7 @@ class Traced:
         groups = [(Segments(trace), len(batches)) for trace, batches in traces.items()]
         plans, room = self._budget.claim(groups, tower.is_training)
         self._buckets = [
-            Bucket(plan, batches, tower, self._budget.stash, room, not self._is_shared)
+            Bucket(plan, batches, tower, self._budget.store, room, not self._is_shared)
             for plan, batches in zip(plans, traces.values(), strict=True)
         ]
         self._places = {b: (each, n) for each in self._buckets for n, b in enumerate(each.batches)}
@@ -130,7 +130,7 @@ class Traced:
             self._note_effects(before)
         for func in (op.func for ops in recorder.trace.segments for op in ops):
             if isinstance(func, Captured):
-                func.value = self._budget.stash.put(func())
+                func.value = self._budget.store.put(func())
         return None if recorder.has_news else recorder.trace
 
     def _note_effects(self, attributes: dict[tuple[Any, str], Any]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcache import _tree
-from gradcache._cache.column import Column
+from gradcache._cache.cached_output import CachedOutput
 from gradcache._cache.layout import Layout
 from gradcache._cache.outputs import (
     Constant,
@@ -27,7 +27,7 @@ from gradcache._graphs import Graph
 from gradcache._tensors import fetch, is_dense, is_freed
 from gradcache._tree import Flat
 
-Share = tuple[list[Tensor], list[Tensor]]  # Outputs to backpropagate from, and their gradients.
+Slices = tuple[list[Tensor], list[Tensor]]  # Outputs to backpropagate from, and their gradients.
 _FOREIGN = (
     "{name} is a {kind}, which cannot be joined. Return its tensors in a tuple, mapping or "
     "dataclass (with `forward=` if need be), and build it in the loss."
@@ -37,8 +37,8 @@ _FOREIGN = (
 class Cache:
     """One tower's outputs without their graphs, by name, and later their gradient.
 
-    A part of the output that cannot be joined is withheld: the cache lets go of it, and only a loss
-    that reads it is refused.
+    A part of the output that cannot be joined is not kept. The loss gets a placeholder for it, and
+    is refused only if it uses that.
 
     Args:
         name: What errors call the output.
@@ -54,12 +54,12 @@ class Cache:
         self.clear()
 
     def clear(self) -> None:
-        self.columns: dict[str, Column] = {}  # The tensors.
-        self.refusals: dict[str, GradCacheError] = {}  # For the parts that are withheld.
+        self.tensors: dict[str, CachedOutput] = {}  # The tensors.
+        self.refusals: dict[str, GradCacheError] = {}  # For the parts that cannot be joined.
         self._constants: dict[str, Constant] = {}  # The other items.
         self._structure: _tree.Node | None = None
         self._names: list[str] = []
-        self._tensors: set[str] = set()  # The names of the tensors, even if they are withheld.
+        self._tensor_names: set[str] = set()  # Even of those that are not kept.
         self._count = 0
 
     def add(self, outputs: Flat) -> None:
@@ -68,12 +68,12 @@ class Cache:
             self._begin(outputs)
         items = self.named(outputs)
         for name, problem in list(self._differences(outputs, items)):
-            self.withhold(name, self._varies(problem))
-        for name, column in list(self.columns.items()):
+            self.give_up_on(name, self._varies(problem))
+        for name, cached in list(self.tensors.items()):
             try:
-                column.add(items[name])
+                cached.add(items[name])
             except UsageError as error:
-                self.withhold(name, error)
+                self.give_up_on(name, error)
         for position, name in enumerate(items if self.refusals else ()):
             if name in self.refusals and not isinstance(items[name], Tensor):
                 outputs.items[position] = None
@@ -89,13 +89,13 @@ class Cache:
         for name, item in zip(self._names, items, strict=True):
             if is_dense(item) and is_freed(item):
                 raise freed(name)
-            self._tensors.update([name] * isinstance(item, Tensor))
-            if self._is_withheld(name):
+            self._tensor_names.update([name] * isinstance(item, Tensor))
+            if self._is_placeholder(name):
                 continue
-            with self.withholding(name):
+            with self.deferring_errors(name):
                 if isinstance(item, Tensor):
                     facts = id(item) in buffers, graph.feeds_another(item)
-                    self.columns[name] = Column(name, item, self._expected, *facts)
+                    self.tensors[name] = CachedOutput(name, item, self._expected, *facts)
                 elif is_foreign(item):
                     raise UsageError(_FOREIGN.format(name=name, kind=type(item).__name__))
                 else:
@@ -112,9 +112,9 @@ class Cache:
         """Where and how an output differs from the first, in anything but its tensors' values."""
         if outputs.structure != self._structure:
             for name, how in differences(outputs.structure, self._structure, self.name):
-                if not self._is_withheld(name):
+                if not self._is_placeholder(name):
                     yield name, f"the structure is {how}"
-        for name in self.columns:
+        for name in self.tensors:
             if name in items and not isinstance(items[name], Tensor):
                 yield name, f"{name} is a {type(items[name]).__name__}, not a tensor"
         for name, constant in self._constants.items():
@@ -129,38 +129,38 @@ class Cache:
             "sample, with `forward=`, and keep the rest the same in every micro-batch."
         )
 
-    def _is_withheld(self, name: str) -> bool:
+    def _is_placeholder(self, name: str) -> bool:
         return any(is_within(name, part) for part in self.refusals)
 
-    def withhold(self, name: str, refusal: GradCacheError) -> None:
+    def give_up_on(self, name: str, refusal: GradCacheError) -> None:
         """Let go of an item or a container. A loss that reads it gets this error."""
         if name == self.name:  # It is all that the loss could read.
             raise refusal
         self.refusals.setdefault(name, copy(refusal))  # Its traceback would hold a call's outputs.
-        for table in (self.columns, self._constants):
+        for table in (self.tensors, self._constants):
             for key in [key for key in table if is_within(key, name)]:
                 del table[key]
 
     @contextmanager
-    def withholding(self, name: str) -> Iterator[None]:
+    def deferring_errors(self, name: str) -> Iterator[None]:
         """An error about this item waits until the loss reads it."""
         try:
             yield
         except UsageError as error:
-            self.withhold(name, error)
+            self.give_up_on(name, error)
 
     def join(self, layouts: Mapping[str, Layout]) -> Any:
         """The output of the full batch, with a graph that ends at the cache."""
         for name, constant in list(self._constants.items()):
             if constant.is_gone:
-                self.withhold(name, self._varies(f"{name} is a new {constant.kind.__name__}"))
+                self.give_up_on(name, self._varies(f"{name} is a new {constant.kind.__name__}"))
         return self._assemble(self._structure, self.name, layouts)
 
     def _assemble(self, node: _tree.Node | None, name: str, layouts: Mapping[str, Layout]) -> Any:
         if name in self.refusals:
-            return placeholder(self.refusals[name], name in self._tensors)
-        if name in self.columns:
-            return self.columns[name].join(layouts[name])
+            return placeholder(self.refusals[name], name in self._tensor_names)
+        if name in self.tensors:
+            return self.tensors[name].join(layouts[name])
         if node is None:
             return self._constants[name].get()
         names = (_tree.child_path(name, node.kind, key) for key in node.keys)
@@ -169,38 +169,42 @@ class Cache:
 
     @property
     def has_gradient(self) -> bool:
-        return any(column.grad is not None for column in self.columns.values())
+        return any(cached.grad is not None for cached in self.tensors.values())
 
     def without_gradient(self) -> set[int]:
         """The micro-batches whose share is zero, except the last. This waits for the device."""
         read = {self._count - 1}
         found, sizes = list[int](), []
-        for column in self.columns.values():
-            if column.has_gradient_throughout():
+        for cached in self.tensors.values():
+            if cached.has_gradient_throughout():
                 return set()
-            shares = {
-                i: x.to_dense() for i in range(self._count) if (x := column.share(i)) is not None
+            slices = {
+                i: x.to_dense()
+                for i in range(self._count)
+                if (x := cached.gradient_slice(i)) is not None
             }
-            if shares:
-                found += shares
-                sizes.append(torch.stack(norms(list(shares.values()), 1)))
+            if slices:
+                found += slices
+                sizes.append(torch.stack(norms(list(slices.values()), 1)))
         read.update(compress(found, chain.from_iterable(fetch(sizes))))
         return set(range(self._count)) - read
 
-    def share(self, index: int, outputs: Flat, fill: bool = False) -> Share:
+    def gradient_slice(self, index: int, outputs: Flat, fill: bool = False) -> Slices:
         """The outputs of one micro-batch that the loss depends on, and their gradients."""
         roots, grads, items = [], [], self.named(outputs)
-        for name, column in self.columns.items():
-            if column.grad is not None and (root := items[name]).requires_grad:
-                share = column.share(index)
-                if share is not None or fill or self._fills:
+        for name, cached in self.tensors.items():
+            if cached.grad is not None and (root := items[name]).requires_grad:
+                gradient_slice = cached.gradient_slice(index)
+                if gradient_slice is not None or fill or self._fills:
                     roots.append(root)
-                    grads.append(torch.zeros_like(root) if share is None else share)
+                    grads.append(
+                        torch.zeros_like(root) if gradient_slice is None else gradient_slice
+                    )
         return roots, grads
 
-    def zero_share(self, outputs: Flat) -> Share:
+    def zero_slice(self, outputs: Flat) -> Slices:
         """For a backward pass that must happen, and must change nothing."""
-        roots, _ = self.share(0, outputs, fill=True)
+        roots, _ = self.gradient_slice(0, outputs, fill=True)
         return roots, [torch.zeros_like(root) for root in roots]
 
     def compare(self, index: int, outputs: Flat) -> None:
@@ -208,13 +212,13 @@ class Cache:
         items = self.named(outputs)
         for _, problem in self._differences(outputs, items, with_objects=False):
             raise mismatch(index, problem)
-        for name, column in self.columns.items() if self._check.is_enabled else ():
-            if column.grad is not None:
-                self._check.compare(column, index, items[name])
+        for name, cached in self.tensors.items() if self._check.is_enabled else ():
+            if cached.grad is not None:
+                self._check.compare(cached, index, items[name])
 
     def expect_equal_replays(self) -> None:
         """Note that the model has repeated a call to the bit."""
-        self._check.be_strict_with(self.columns.values())
+        self._check.be_strict_with(self.tensors.values())
 
     def agrees(self, index: int, outputs: Flat) -> bool:
         """Whether all of a call's outputs are the cached ones. This waits for the device."""
@@ -222,8 +226,8 @@ class Cache:
         if any(self._differences(outputs, items)):
             return False
         try:
-            for name, column in self.columns.items():
-                check.compare(column, index, items[name])
+            for name, cached in self.tensors.items():
+                check.compare(cached, index, items[name])
             check.conclude()
         except InexactError:
             return False

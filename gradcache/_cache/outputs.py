@@ -123,20 +123,22 @@ class _Refusing:
         )
 
     def __repr__(self, **_: Any) -> str:
-        return f"<withheld: {self._refusal}>"
+        return f"<placeholder: {self._refusal}>"
 
 
-class WithheldTensor(_Refusing, Tensor):  # type: ignore[misc]
+class PlaceholderTensor(_Refusing, Tensor):  # type: ignore[misc]
     """Code that bypasses this class finds a NaN."""
 
 
 # Python looks for operators on the class, where `__getattr__` does not reach.
 _METHODS = {f"__{use}__": _Refusing._refuse for use in _USES}
-WithheldObject = type("WithheldObject", (_Refusing,), _METHODS)
+PlaceholderObject = type("PlaceholderObject", (_Refusing,), _METHODS)
 
 
 def placeholder(refusal: GradCacheError, is_tensor: bool) -> Any:
     """A value on which every operation raises this error."""
-    value = torch.tensor(torch.nan).as_subclass(WithheldTensor) if is_tensor else WithheldObject()
+    value = (
+        torch.tensor(torch.nan).as_subclass(PlaceholderTensor) if is_tensor else PlaceholderObject()
+    )
     value._refusal = refusal
     return value

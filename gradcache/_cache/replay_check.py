@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gradcache._cache.column import Column
+from gradcache._cache.cached_output import CachedOutput
 from gradcache._errors import InexactError
 from gradcache._precision import LIMITS, Precision
 from gradcache._tensors import fetch
@@ -35,36 +35,36 @@ class ReplayCheck:
     def __init__(self, precision: Precision, is_enabled: bool) -> None:
         self.precision, self.is_enabled = precision, is_enabled
         self._norms: list[Tensor] = []  # Of each difference, and of what was cached.
-        self._places: list[tuple[Column, int]] = []
-        self._strict: set[Column] = set()
+        self._places: list[tuple[CachedOutput, int]] = []
+        self._strict: set[CachedOutput] = set()
 
-    def be_strict_with(self, columns: Iterable[Column]) -> None:
+    def be_strict_with(self, tensors: Iterable[CachedOutput]) -> None:
         """On a CPU, eager code gets the same kernels again, however coarse its arithmetic is."""
         if not self.precision.is_compiled:
-            self._strict.update(column for column in columns if column.device.type == "cpu")
+            self._strict.update(cached for cached in tensors if cached.device.type == "cpu")
 
-    def compare(self, column: Column, index: int, output: Tensor) -> None:
-        cached = column.piece(index)
-        if cached.is_cpu and torch.equal(output, cached):
+    def compare(self, cached: CachedOutput, index: int, output: Tensor) -> None:
+        first = cached.piece(index)
+        if first.is_cpu and torch.equal(output, first):
             return
-        if output.shape != cached.shape:
-            shapes = f"{tuple(output.shape)}, not {tuple(cached.shape)}"
-            raise mismatch(index, f"{column.name} has shape {shapes}")
-        cached = _finite(cached)
-        self._norms += [(_finite(output.detach()) - cached).norm(), cached.norm()]
-        self._places.append((column, index))
+        if output.shape != first.shape:
+            shapes = f"{tuple(output.shape)}, not {tuple(first.shape)}"
+            raise mismatch(index, f"{cached.name} has shape {shapes}")
+        first = _finite(first)
+        self._norms += [(_finite(output.detach()) - first).norm(), first.norm()]
+        self._places.append((cached, index))
 
     def conclude(self) -> None:
         """Raise if a replay differed by more than rounding explains. This waits for the device."""
         norms, places, self._norms, self._places = fetch(self._norms), self._places, [], []
-        for (column, index), apart, size in zip(places, norms[::2], norms[1::2], strict=True):
-            allowed = self.precision.tolerance(column.dtype, column.device)
-            if column in self._strict:
+        for (cached, index), apart, size in zip(places, norms[::2], norms[1::2], strict=True):
+            allowed = self.precision.tolerance(cached.dtype, cached.device)
+            if cached in self._strict:
                 allowed = min(allowed, LIMITS[torch.float32].replay)
             if apart > allowed * size:
                 raise mismatch(
                     index,
-                    f"{column.name} differs by {apart / size if size else math.inf:.2g} of its "
+                    f"{cached.name} differs by {apart / size if size else math.inf:.2g} of its "
                     f"size, where rounding explains at most {allowed:.0e}",
                 )
 

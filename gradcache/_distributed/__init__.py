@@ -17,16 +17,16 @@ from gradcache._distributed.others import InBackwardOptimizers, SyncBatchNorms
 from gradcache._distributed.ranks import Ranks
 from gradcache._distributed.wrapper import Wrapper, common_group, outermost
 from gradcache._errors import InexactError
-from gradcache._inventory import Inventory, may_use_batch_statistics
+from gradcache._reachable import Reachable, may_use_batch_statistics
 from gradcache._tensors import is_distributed
 
 # The attributes that wrappers leave on parameters.
 _MARKS = dict.fromkeys(deepspeed.MARKS, "DeepSpeed") | dict.fromkeys(_compat.FSDP1_MARKS, "FSDP1")
 
 
-def take_inventory(*roots: Any) -> Inventory:
-    """An inventory that leaves out the copies of the weights that a wrapper keeps for itself."""
-    return Inventory(*roots, look_only_at=deepspeed.wrapped_module)
+def find_reachable(*roots: Any) -> Reachable:
+    """What can be reached, without the copies of the weights that a wrapper keeps for itself."""
+    return Reachable(*roots, look_only_at=deepspeed.wrapped_module)
 
 
 def find_ranks(
@@ -34,15 +34,15 @@ def find_ranks(
 ) -> Ranks:
     if not (dist.is_available() and dist.is_initialized()):
         return Ranks(InBackwardOptimizers.in_use(), None, [])
-    inventory = take_inventory(model, forward, loss_fn)
-    has_statistics = pools_statistics and may_use_batch_statistics(inventory)
-    wrappers = _find_wrappers(inventory.modules, has_statistics, is_deferred)
-    group = StepGroup() if is_alone() else _find_group(wrappers, inventory, pools_statistics)
+    reachable = find_reachable(model, forward, loss_fn)
+    has_statistics = pools_statistics and may_use_batch_statistics(reachable)
+    wrappers = _find_wrappers(reachable.modules, has_statistics, is_deferred)
+    group = StepGroup() if is_alone() else _find_group(wrappers, reachable, pools_statistics)
     # The loss is called once, so its SyncBatchNorm can do the pooling that is asked for.
     keeps_loss_synced = pools_statistics and not is_alone()
-    unsynced = take_inventory(model, forward) if keeps_loss_synced else inventory
+    unsynced = find_reachable(model, forward) if keeps_loss_synced else reachable
     wrappers += [SyncBatchNorms(unsynced.modules), *InBackwardOptimizers.in_use()]
-    return Ranks(wrappers, group, inventory.weights)
+    return Ranks(wrappers, group, reachable.weights)
 
 
 def _find_wrappers(modules: list[nn.Module], has_statistics: bool, defers: bool) -> list[Wrapper]:
@@ -62,18 +62,18 @@ def _find_wrappers(modules: list[nn.Module], has_statistics: bool, defers: bool)
     return wrappers
 
 
-def _find_group(wrappers: list[Wrapper], inventory: Inventory, pools_statistics: bool) -> StepGroup:
+def _find_group(wrappers: list[Wrapper], reachable: Reachable, pools_statistics: bool) -> StepGroup:
     """Validation of an unsharded model involves no other rank, unless the loss does."""
     replicas = _data_parallel_group(wrappers) if wrappers else None
     if any(wrapper.is_sharded or torch.is_grad_enabled() for wrapper in wrappers):
         return StepGroup(replicas, Communicator.of(replicas))
     is_divided = not wrappers and any(
         is_distributed(weight) and weight.device_mesh.size() > 1  # type: ignore[attr-defined]
-        for weight in inventory.weights
+        for weight in reachable.weights
     )
 
     def asked_for() -> Iterator[Communicator | None]:
-        for module in inventory.modules:
+        for module in reachable.modules:
             if isinstance(module, SpansRanks):
                 with StepGroup(replicas, None, is_divided).applied():
                     ranks = module._communicator()

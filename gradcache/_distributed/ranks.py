@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradcache._distributed.collectives import Communicator, StepGroup, is_alone
 from gradcache._distributed.wrapper import Wrapper
 from gradcache._errors import InexactError
-from gradcache._graphs import Survey
+from gradcache._graphs import GraphInfo
 from gradcache._state.gradients import Gradients
 from gradcache._tensors import is_distributed, is_freed
 
@@ -132,9 +132,11 @@ class Ranks:
         for wrapper in self._lockstep:
             wrapper.before_backward()
 
-    def check_deferral(self, survey: Survey) -> None:
+    def check_deferral(self, graph_info: GraphInfo) -> None:
         """Refuse a model whose replay cannot run inside the user's backward pass."""
-        if survey.has_reentrant_checkpoint and any(w.watches_accumulators for w in self.wrappers):
+        if graph_info.has_reentrant_checkpoint and any(
+            w.watches_accumulators for w in self.wrappers
+        ):
             raise InexactError(
                 "Under DDP, `cached_loss` cannot replay reentrant activation checkpointing. Pass "
                 "use_reentrant=False to the checkpoints, or use `step`."

@@ -105,11 +105,11 @@ class _Groups(Generic[T]):
             return 0
         with suppress(OSError):  # No directory is writable.
             if not limits.is_in_memory(tempfile.gettempdir()):  # Or files would free nothing.
-                return 0 if self._is_first else limits.memory_room()
+                return 0 if self._is_first else limits.memory_budget()
         return math.inf
 
     def _in_files(self, members: list[T], size: int) -> list[T]:
-        if size + _LEFT_FREE > limits.disk_room(self._files.directory or tempfile.gettempdir()):
+        if size + _LEFT_FREE > limits.disk_budget(self._files.directory or tempfile.gettempdir()):
             return members
         about_to_use(size)
         moved: dict[int, Tensor] = {}

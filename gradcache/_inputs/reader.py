@@ -17,7 +17,7 @@ from gradcache._inputs.collating import Collation, iterate
 from gradcache._inputs.loaders import unshared, without_refills
 from gradcache._inputs.packing import Origin, Packed, lost_order, origin_of, receive, untrimmed
 from gradcache._memory.files import Files, about_to_use, owner_of, trim_heap
-from gradcache._memory.store import Stash, Stored
+from gradcache._memory.store import OffloadStore, Stored
 from gradcache._process import handle_interrupt
 from gradcache._random import RandomState
 from gradcache._tensors import is_plain
@@ -59,7 +59,7 @@ class MicroBatch:
         return rows.count_or_largest(_tree.unflatten(self.peek(), self.structure), dim)
 
     def load(self) -> list[Any]:
-        """Its items, fetched from the stash if they wait there."""
+        """Its items, fetched from the offload store if they wait there."""
         if self.files and about_to_use(4 * self.elements):
             trim_heap()  # The model's copies of its inputs leave gaps in the heap too.
         if self._arrived is not None:
@@ -96,16 +96,16 @@ class MicroBatch:
         """The micro-batch as the user made it."""
         return _tree.unflatten(self.load(), self.structure)
 
-    def put_away(self, stash: Stash, has_device: bool) -> None:
-        """Move its tensors to the stash. One from a device needs a device to go back to."""
+    def put_away(self, store: OffloadStore, has_device: bool) -> None:
+        """Move its tensors to the offload store. One from a device needs a device to go back to."""
         stored: dict[int, Stored] = {}
         for item in self._items:
             is_data = isinstance(item, Tensor) and not item.requires_grad and id(item) not in stored
             if is_data and subclasses.is_labelled(item) and (item.is_cpu or has_device):
-                stored[id(item)] = stash.put(subclasses.plain(item), compact=False)
+                stored[id(item)] = store.put(subclasses.plain(item), compact=False)
                 self._labels[stored[id(item)]] = subclasses.label_of(item)
             elif is_data and (type(item) is Tensor if item.is_cpu else has_device):
-                stored[id(item)] = stash.put(item, compact=False)
+                stored[id(item)] = store.put(item, compact=False)
         # The next `load` takes the originals, rather than fetch what was just put away.
         self._arrived, self._items = self._items, [stored.get(id(x), x) for x in self._items]
 
@@ -129,7 +129,7 @@ class Reader:
     made the input is then backpropagated once, after all replays.
     """
 
-    def __init__(self, source: Iterable[Any], stash: Stash, has_device: bool) -> None:
+    def __init__(self, source: Iterable[Any], store: OffloadStore, has_device: bool) -> None:
         self.batches: list[MicroBatch] = []  # Those read so far.
         self.proxies: dict[Tensor, Tensor] = {}
         self.is_in_memory = isinstance(source, (list, tuple, range))
@@ -138,10 +138,10 @@ class Reader:
         self.collation: Collation | None = getattr(source, "collation", None)
         self._length = length_hint(source)
         if isinstance(files := getattr(source, "files", None), Files):
-            stash.lead(files)
+            store.lead(files)
         if _cudagraphs.in_use() and self.is_in_memory:
             source = _cudagraphs.rescue_inputs(source)
-        self._source, self._stash, self._has_device = source, stash, has_device
+        self._source, self._store, self._has_device = source, store, has_device
         self.is_done = False  # Whether it has been read to its end.
         self._unread: Iterator[Any] | None = None
 
@@ -149,7 +149,7 @@ class Reader:
         return len(self.batches) if len(self.batches) > self._length else self._length
 
     def read(self, put_away: bool = True) -> Iterator[MicroBatch]:
-        """All micro-batches. With `put_away`, those that a loader makes wait in the stash."""
+        """All micro-batches. With `put_away`, those that a loader makes wait in the store."""
         index = 0
         while index < len(self.batches) or self._read_next(put_away and not self.is_in_memory):
             yield self.batches[index]
@@ -185,7 +185,7 @@ class Reader:
         for given in self._unread:
             batch = self._record(given)
             if put_away:
-                batch.put_away(self._stash, self._has_device)
+                batch.put_away(self._store, self._has_device)
             return True
         self.is_done = True
         return False
@@ -215,7 +215,7 @@ class Reader:
             )
         self.batches.append(MicroBatch(id(self), len(self.batches), flat, origins))
         if files := self.batches[-1].files:  # The group itself is gone after `zip(*batches)`.
-            self._stash.lead(files)
+            self._store.lead(files)
         return self.batches[-1]
 
 

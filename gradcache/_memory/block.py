@@ -10,7 +10,7 @@ from torch import Tensor
 from gradcache._compat import is_sole_owner
 from gradcache._memory import bus
 from gradcache._memory.files import about_to_use
-from gradcache._memory.store import Stash, Stored
+from gradcache._memory.store import OffloadStore, Stored
 
 Chunk = int | slice  # One of a block's tensors by its number, or several.
 
@@ -24,9 +24,9 @@ class Block:
     """
 
     def __init__(
-        self, stash: Stash, count: int, order: Sequence[int], chunk: Chunk, first: Tensor
+        self, store: OffloadStore, count: int, order: Sequence[int], chunk: Chunk, first: Tensor
     ) -> None:
-        self._stash, self._device = stash, first.device
+        self._store, self._device = store, first.device
         self._arriving: dict[int, Stored] = {}  # The download that will fill each tensor.
         self._is_borrowed = False  # Whether its memory is `first`, which may have another use.
         self._slice: tuple[int, int, int] | None = None  # For the result of `narrow`.
@@ -38,10 +38,10 @@ class Block:
         form = torch.empty_strided(shape, (size, *strides), dtype=like.dtype, device="meta")
         is_whole = first.shape == shape and first.stride() == form.stride()
         if is_whole and first.untyped_storage().nbytes() == form.nbytes:  # It needs no copy.
-            self._home = stash.put(first, may_stay=True)
+            self._home = store.put(first, may_stay=True)
             self._is_borrowed = self._home._content is first
         else:
-            self._home = stash.reserve(form, first.device)
+            self._home = store.reserve(form, first.device)
             self.write(chunk, first)
 
     def write(self, chunk: Chunk, tensor: Tensor) -> None:
@@ -50,7 +50,7 @@ class Block:
             _write(place, chunk, tensor)
         else:
             landing = partial(_write, place, chunk)
-            self._arriving |= dict.fromkeys(numbers(chunk), self._stash.download(tensor, landing))
+            self._arriving |= dict.fromkeys(numbers(chunk), self._store.download(tensor, landing))
 
     def add(self, chunk: Chunk, tensor: Tensor) -> None:
         place = self._home.place
@@ -70,8 +70,8 @@ class Block:
         tensor = self._home.place[chunk].data
         about_to_use(tensor.nbytes)
         if self._slice is None:
-            return self._stash.uploads.to(self._device, tensor)
-        part = self._stash.uploads.to(self._device, tensor.narrow(*self._slice))
+            return self._store.uploads.to(self._device, tensor)
+        part = self._store.uploads.to(self._device, tensor.narrow(*self._slice))
         return part.clone() if tensor.device == self._device else part  # Without gaps.
 
     def narrow(self, dim: int, start: int, length: int) -> "Block":

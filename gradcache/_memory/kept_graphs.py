@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcache import _cudagraphs
-from gradcache._compat import base, clock, saved_tensors, storage_key
+from gradcache._compat import base, next_sequence_number, saved_tensors, storage_key
 from gradcache._errors import UsageError
 from gradcache._graphs import Graph
 from gradcache._memory.limits import spare_bytes
@@ -52,7 +52,7 @@ class KeptGraphs:
         self._previous: dict[int, tuple[StorageWeakRef, int]] = {}
         self._previous_key: Hashable = None
         self._shared: dict[int, tuple[StorageWeakRef, int]] = {}
-        self._held = self._clock = self._elements = 0
+        self._held = self._began = self._elements = 0
         self._allocated: int | None = None
         self._density = 0.0
 
@@ -68,7 +68,7 @@ class KeptGraphs:
             self.clear()
         guess = int(self._density * elements) or self.largest
         self._drop(self._limit - self._sizes.get(kind, guess), spare=0)
-        self._elements, self._clock = elements, clock()
+        self._elements, self._began = elements, next_sequence_number()
         is_known = self._measurements[kind] >= _MEASUREMENTS  # Asking the allocator is slow.
         self._allocated = None if is_known else _allocated(self._device)
 
@@ -81,7 +81,10 @@ class KeptGraphs:
             return
         size = 0
         if self._limit is not None:
-            exact_kind = kind, clock() - self._clock  # The model may have taken another path.
+            exact_kind = (
+                kind,
+                next_sequence_number() - self._began,
+            )  # The model may have taken another path.
             if self._measurements[exact_kind] < _MEASUREMENTS:
                 self._measurements.update([kind, exact_kind])
                 # The allocator also sees what checkpointing and extensions hold out of sight.

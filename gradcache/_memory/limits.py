@@ -17,7 +17,7 @@ DEVICE_SHARE = 0.75  # The rest is for the loss, and for the temporaries of a ba
 DISK_SHARE = 0.9
 
 
-def memory_room() -> int:
+def memory_budget() -> int:
     available = min([psutil.virtual_memory().available, *_cgroup_headroom()])
     return int(max(available, 0) * MEMORY_SHARE) // _local_ranks()
 
@@ -25,11 +25,11 @@ def memory_room() -> int:
 def free_bytes(device: torch.device | None) -> int:
     """What torch can still allocate on a device, including what its allocator has cached."""
     if device is None or device.type == "cpu":
-        return memory_room()
+        return memory_budget()
     module = torch.get_device_module(device)
     if device.type == "mps":  # It shares the host's memory, with the offload store too.
         free = module.recommended_max_memory() - module.current_allocated_memory()
-        return min(free, memory_room())
+        return min(free, memory_budget())
     if not reports_free_bytes(device):
         raise UsageError(f"{device} does not report its free memory. Give `memory` in bytes.")
     cached = module.memory_reserved(device) - module.memory_allocated(device)
@@ -69,7 +69,7 @@ def unreserved_bytes(device: torch.device) -> int:
     return int(DEVICE_SHARE * _unreserved(device))
 
 
-def disk_room(directory: str) -> int:
+def disk_budget(directory: str) -> int:
     return int(free_disk(directory) * DISK_SHARE) // _local_ranks()
 
 

@@ -21,10 +21,10 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Stored:
-    """A tensor that waits in a stash. Dropping this frees its memory or its part of the file."""
+    """A tensor that waits in the store. Dropping this frees its memory or its part of a file."""
 
-    def __init__(self, stash: "Stash") -> None:
-        self._stash = stash
+    def __init__(self, store: "OffloadStore") -> None:
+        self._store = store
         self._content: Tensor | bus.Download | None = None
         self._landing: Callable[[Tensor], None] | None = None  # Takes a download when it is done.
         self._charge = self._device_charge = 0  # The host and device memory that it counts for.
@@ -42,28 +42,28 @@ class Stored:
         return self._content
 
     def load_to(self, device: torch.device) -> Tensor:
-        return self._stash.uploads.to(device, self.load())
+        return self._store.uploads.to(device, self.load())
 
     def land(self) -> None:
         """Move a download out of pinned memory, which is scarce."""
         if not isinstance(self._content, bus.Download):
             return
         if self._landing is None:
-            self._stash._place(self, self._content.wait(), self._content.nbytes, copy=True)
+            self._store._place(self, self._content.wait(), self._content.nbytes, copy=True)
         else:
             self._landing(self._content.wait())
             self._hold(None)
 
     def _hold(self, content: Tensor | bus.Download | None, host: int = 0, device: int = 0) -> None:
-        self._stash._held += host - self._charge
-        self._stash._device_room -= device - self._device_charge
+        self._store._held += host - self._charge
+        self._store._device_budget -= device - self._device_charge
         self._content, self._charge, self._device_charge = content, host, device
 
     def __del__(self) -> None:
         self._hold(None)
 
 
-class Stash:
+class OffloadStore:
     """Keeps tensors until they are needed: off the device, unless it was allowed room there.
 
     Args:
@@ -75,7 +75,7 @@ class Stash:
         self._expected = 0  # The bytes that the whole step needs, for the message of a full disk.
         self.is_automatic = isinstance(offload, str) and offload == "auto"
         self._held = 0  # Bytes of host memory, pinned or not.
-        self._device_room = 0  # The bytes that it may still take on the device.
+        self._device_budget = 0  # The bytes that it may still take on the device.
         self._closed = False
         self._files = Files()
         # Weak references, so that the caller alone decides how long a tensor stays.
@@ -92,27 +92,27 @@ class Stash:
             files.move_to(self.directory)
 
     def allow_on_device(self, size: int) -> None:
-        self._device_room += size
+        self._device_budget += size
 
     def leave_device(self) -> None:
         """Drop what waits on the device, and allow nothing more there."""
         for stored in list(self._stored):
             if stored._device_charge:
                 stored._hold(None)
-        self._device_room = 0
+        self._device_budget = 0
 
     def put(self, tensor: Tensor, compact: bool = True, may_stay: bool = False) -> Stored:
         """Keep a detached tensor, to which nobody writes from now on.
 
         With `compact`, a small view is copied, so that it does not keep a large storage alive.
-        With `may_stay`, the tensor stays on its device if the stash has room there.
+        With `may_stay`, the tensor stays on its device if the offload store has room there.
         """
         stored = self._new()
         if not is_plain(tensor):
             stored._hold(tensor.cpu())
             return stored
         size, copy = _footprint(tensor, compact)
-        if may_stay and size <= self._device_room:
+        if may_stay and size <= self._device_budget:
             stored._hold(tensor.clone() if copy else tensor, device=size)
         elif bus.has_pinned_copies(tensor.device):
             return self.download(tensor)
@@ -136,7 +136,7 @@ class Stash:
         """A place for a tensor like `form` from `device`, as near to that as there is room."""
         stored, size = self._new(), form.nbytes
         empty = partial(torch.empty_strided, form.shape, form.stride(), dtype=form.dtype)
-        if size <= self._device_room:
+        if size <= self._device_budget:
             stored._hold(empty(device=device), device=size)
         elif not size or self._held + size <= self._memory_budget:
             stored._hold(empty(device=device if bus.shares_host_memory(device) else "cpu"), size)
@@ -146,7 +146,7 @@ class Stash:
 
     def _new(self) -> Stored:
         if self._closed:
-            raise UsageError("The stash is closed. Make a new one.")
+            raise UsageError("The offload store is closed. Make a new one.")
         self._stored.add(stored := Stored(self))
         return stored
 
@@ -156,12 +156,12 @@ class Stash:
 
     def room(self) -> int:
         """The bytes that can still be put off the device."""
-        disk = limits.disk_room(self.directory)
+        disk = limits.disk_budget(self.directory)
         if limits.is_in_memory(self.directory):
-            disk = 0 if self.is_automatic else min(disk, limits.memory_room())
+            disk = 0 if self.is_automatic else min(disk, limits.memory_budget())
         return max(self._memory_budget - self._held + disk, 0)
 
-    def host_room(self) -> int:
+    def host_budget(self) -> int:
         """The part of `room` that is host memory."""
         return max(self._memory_budget - self._held, 0)
 
@@ -175,7 +175,7 @@ class Stash:
 
     @cached_property
     def _memory_budget(self) -> int:
-        return limits.memory_room() if self.is_automatic else 0
+        return limits.memory_budget() if self.is_automatic else 0
 
     @cached_property
     def directory(self) -> str:

@@ -12,8 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from gradcache import _tree
 from gradcache._compat import hook_tables
-from gradcache._inventory import Inventory
 from gradcache._random import Randomness
+from gradcache._reachable import Reachable
 from gradcache._state.buffers import Buffers
 
 _MOST_COPIED = 64  # Entries of a list or a dictionary. A longer one is data.
@@ -26,18 +26,18 @@ class State:
 
     def __init__(
         self,
-        inventories: list[Inventory],
+        reachables: list[Reachable],
         devices: Iterable[torch.device],
         spares_others: bool = False,
     ) -> None:
-        devices = {*devices, *(device for each in inventories for device in each.devices)}
+        devices = {*devices, *(device for each in reachables for device in each.devices)}
         self.device_types = {"cpu", *(device.type for device in devices)}
-        self.modules = list({id(m): m for each in inventories for m in each.modules}.values())
-        weights = dict.fromkeys(weight for each in inventories for weight in each.weights)
+        self.modules = list({id(m): m for each in reachables for m in each.modules}.values())
+        weights = dict.fromkeys(weight for each in reachables for weight in each.weights)
         self.weights = [x for x in weights if not (is_lazy(x) or x.is_inference())]
-        generators = (generator for each in inventories for generator in each.generators)
+        generators = (generator for each in reachables for generator in each.generators)
         self.random = Randomness(generators, devices, self.modules, spares_others)
-        self.containers = [x for each in inventories for x in (*each.containers, *each.namespaces)]
+        self.containers = [x for each in reachables for x in (*each.containers, *each.namespaces)]
         self.moving_weights: dict[Tensor, None] = {}  # Those that a forward is known to write to.
         self.moves = False  # Whether a forward is known to change any state.
         self.snapshots: WeakSet[Snapshot] = WeakSet()

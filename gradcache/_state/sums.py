@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gradcache._compat import embedding_lookup, local_part, version
 from gradcache._errors import OutOfMemoryError
 from gradcache._graphs import Graph
-from gradcache._memory.limits import memory_room, unreserved_bytes
+from gradcache._memory.limits import memory_budget, unreserved_bytes
 
 _SHORT = 8  # Up to this many backward passes, a 16-bit sum is about as good as plain training's.
 _PERIOD_ON_DEVICE = 4  # Backward passes between two moves into the totals.
@@ -59,7 +59,7 @@ class WideSums:
         if all(size <= unreserved_bytes(device) for device, size in sizes.items()):
             return
         self._on_host, self._period = True, _PERIOD_ON_HOST
-        if sum(sizes.values()) > memory_room():
+        if sum(sizes.values()) > memory_budget():
             raise OutOfMemoryError(
                 "There is no room, on the device or the host, for a float32 copy of the 16-bit "
                 "gradients, and in 16 bits their sum would drift. Free some host memory, or use "

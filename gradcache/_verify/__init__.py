@@ -12,10 +12,10 @@ from gradcache._arguments import Arguments
 from gradcache._audit.messages import RefusedByAudit
 from gradcache._distributed.collectives import alone
 from gradcache._errors import GradCacheError, InexactError, NonFiniteError
-from gradcache._inventory import uses_batch_statistics
 from gradcache._options import Models, Options
 from gradcache._precision import LIMITS, distance, tolerance
 from gradcache._process import deferring_interrupts
+from gradcache._reachable import uses_batch_statistics
 from gradcache._verify.runs import Outcome, Runs, double
 
 # Not tighter, because many models round a softmax or a norm to float32 whatever their dtype.
@@ -124,10 +124,10 @@ def verify(
     """
     arguments = Arguments(model, batches, loss_fn, Options.of(options))
     with deferring_interrupts(), alone(), torch.enable_grad():
-        with arguments.explaining_slips():
+        with arguments.explaining_mistakes():
             runs, refusal = Runs(arguments, whole), None
         try:
-            with arguments.explaining_slips():
+            with arguments.explaining_mistakes():
                 runs.step(check=True)
         except RefusedByAudit as error:  # The step then runs without it, to show a gradient.
             refusal, runs.is_checked = str(error), False

@@ -20,7 +20,13 @@ from gradcache._arguments import Arguments
 from gradcache._assembly import Assembly, take_step
 from gradcache._audit.draws import FixedDraws
 from gradcache._calling import call_loss_with_aux, call_model
-from gradcache._compat import BatchNorm, buffers_of, clock, parameter_table, run_backward
+from gradcache._compat import (
+    BatchNorm,
+    buffers_of,
+    next_sequence_number,
+    parameter_table,
+    run_backward,
+)
 from gradcache._errors import UsageError
 from gradcache._graphs import Graph
 from gradcache._inputs import packing, rows
@@ -130,7 +136,7 @@ class Runs:
     def _plain(self, draws: FixedDraws | None) -> Tensor | None:
         """None if the forward draws random numbers."""
         encoders = [tower.encoder for tower in self._assemble(batch_norm="micro").towers]
-        random, began, outputs = self.state.random, clock(), []
+        random, began, outputs = self.state.random, next_sequence_number(), []
         with draws or nullcontext():
             start = random.capture()
             for encoder, stream in zip(encoders, self._streams, strict=True):

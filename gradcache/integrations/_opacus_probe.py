@@ -30,7 +30,7 @@ class Probe:
 
     def __init__(self, step: PrivateStep, records: Records) -> None:
         self._step, self._records = step, records
-        self._random = State([step.inventory], [step.device]).random
+        self._random = State([step.reachable], [step.device]).random
         self._random.claim_all()  # The probe's draws must be repeated exactly.
 
     @contextmanager
@@ -117,7 +117,7 @@ class Probe:
                 return call(batch)
             return call(batch)
 
-        with in_modes(dict.fromkeys(encoder.inventory.modules if in_eval_mode else (), False)):
+        with in_modes(dict.fromkeys(encoder.reachable.modules if in_eval_mode else (), False)):
             outputs, draws = zip(*map(call_precisely, batches), strict=True)
         return list(outputs) if all(each == draws[0] for each in draws) else None
 

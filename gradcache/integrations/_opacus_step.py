@@ -33,10 +33,10 @@ from gradcache._errors import (
     is_too_large,
     warn,
 )
-from gradcache._inventory import Inventory
 from gradcache._options import Options
 from gradcache._precision import without_autocast
 from gradcache._process import shadowed
+from gradcache._reachable import Reachable
 from gradcache._state.buffers import Buffers
 from gradcache._state.weights import WeightWatch
 
@@ -78,8 +78,8 @@ class PrivateStep:
         self.model, self.loss_fn, self.optimizer, self._unit = model, loss_fn, optimizer, unit
         self.arguments = Arguments(model, [], loss_fn, options)
         (stream,) = self.arguments.streams()
-        self.inventory = Inventory(model, stream.forward, loss_fn)
-        _require_known_setup(model, optimizer, self.inventory)
+        self.reachable = Reachable(model, stream.forward, loss_fn)
+        _require_known_setup(model, optimizer, self.reachable)
         self.parameters: list[Any] = optimizer.params
         self.private, self.device = set(self.parameters), self.parameters[0].device
         device = self.device if stream.device is None else stream.device
@@ -94,15 +94,15 @@ class PrivateStep:
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Refuse whatever would keep data without noise (rule 3), and leave no raw gradient."""
-        inventory, refusals = self.inventory, self.history.refusals
-        setup = self._unit, _fingerprint(inventory)
+        reachable, refusals = self.reachable, self.history.refusals
+        setup = self._unit, _fingerprint(reachable)
         if setup in refusals:  # Or the batches on which a test happens to pass would get in.
             raise UnsafeError(
                 f"{refusals[setup]} An earlier batch showed this, so the same model, forward and "
                 "loss stay refused until make_private is called again."
             )
-        buffers, weights = Buffers(inventory.modules), WeightWatch(inventory.weights)
-        weights.watch_values(inventory.weights)
+        buffers, weights = Buffers(reachable.modules), WeightWatch(reachable.weights)
+        weights.watch_values(reachable.weights)
         self._clear()
         try:
             with alone():
@@ -222,17 +222,17 @@ def _without_frames(error: Exception) -> Exception:
     return error.with_traceback(None)
 
 
-def _fingerprint(inventory: Inventory) -> tuple[object, ...]:
+def _fingerprint(reachable: Reachable) -> tuple[object, ...]:
     """The code, the layers and their modes. A loss that is built anew for each step keeps it."""
     return (
-        frozenset(code for code in inventory.switches if not isinstance(code, bool)),
-        tuple((type(module), module.training) for module in inventory.modules),
-        tuple(weight.requires_grad for weight in inventory.weights),
-        len(list(buffers_of(inventory.modules))),
+        frozenset(code for code in reachable.switches if not isinstance(code, bool)),
+        tuple((type(module), module.training) for module in reachable.modules),
+        tuple(weight.requires_grad for weight in reachable.weights),
+        len(list(buffers_of(reachable.modules))),
     )
 
 
-def _require_known_setup(model: Any, optimizer: Any, inventory: Inventory) -> None:
+def _require_known_setup(model: Any, optimizer: Any, reachable: Reachable) -> None:
     if not torch.is_grad_enabled() or not model.training:
         raise UsageError(
             "A private step trains the model, but it is in eval mode or gradients are off. Call "
@@ -278,10 +278,10 @@ def _require_known_setup(model: Any, optimizer: Any, inventory: Inventory) -> No
                 "float64. Keep trainable parameters in float32, and use bfloat16 autocast."
             )
     private = set(optimizer.params)
-    for leaf in inventory.weights:
+    for leaf in reachable.weights:
         if leaf.requires_grad and leaf not in private:
             raise unnoised(leaf)
-    if any(getattr(module, "max_norm", None) is not None for module in inventory.modules):
+    if any(getattr(module, "max_norm", None) is not None for module in reachable.modules):
         raise UnsafeError(
             "An embedding with `max_norm` rescales the rows that the data names, which would "
             "record them without noise. Leave that option out."

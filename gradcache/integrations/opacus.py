@@ -22,10 +22,10 @@ from gradcache._backward import Backward
 from gradcache._checks import allowing_opacus, refuse_unsupported
 from gradcache._errors import UsageError
 from gradcache._inputs.splitting import MicroBatches
-from gradcache._inventory import uses_batch_statistics
 from gradcache._options import Forward, Options
 from gradcache._process import shadowed
 from gradcache._random import RandomState
+from gradcache._reachable import uses_batch_statistics
 from gradcache.integrations import needs_extra
 from gradcache.integrations._opacus_examples import Examples
 from gradcache.integrations._opacus_probe import Probe
@@ -66,7 +66,7 @@ def per_example_step(
     _check_arguments(model, optimizer, micro_batch=micro_batch)
     step = PrivateStep("record", model, loss_fn, optimizer, Options(forward))
     records = Records(batch, step.history)
-    for module in filter(uses_batch_statistics, step.inventory.modules):
+    for module in filter(uses_batch_statistics, step.reachable.modules):
         raise UnsafeError(
             f"A {type(module).__name__} takes statistics of several examples, so clipping each "
             "example does not give the reported epsilon. Use GroupNorm or LayerNorm, or "
@@ -126,7 +126,7 @@ def group_step(
     records = Records(batch, step.history)
     members = _assign(records.count, groups, assignment, optimizer.generator)
     with allowing_opacus(), shadowed(model, hooks_enabled=False):
-        refuse_unsupported(step.encoder.inventory)
+        refuse_unsupported(step.encoder.reachable)
         with step.guarded():
             Probe(step, records).refuse_read_padding()
             found = [_add_group(step, records, rows, micro_batch) for rows in members if rows]
@@ -195,7 +195,7 @@ class _Group(Assembly):
 
     def backward(self, *args: Any, **kwargs: Any) -> Backward:
         self._drawn = self.state.random.capture()
-        self._step.note_leaves(self.survey.trainables)
+        self._step.note_leaves(self.graph_info.trainables)
         return super().backward(*args, **kwargs)
 
     def close(self) -> None:

@@ -13,8 +13,8 @@ from gradcache._arguments import for_each
 from gradcache._calling import call_model
 from gradcache._distributed import as_root_forward, ddp
 from gradcache._errors import InexactError, UsageError
-from gradcache._inventory import Inventory
 from gradcache._options import Forwards, Options
+from gradcache._reachable import Reachable
 from gradcache._state.buffers import Buffers
 from gradcache.integrations import needs_extra
 
@@ -132,7 +132,7 @@ class CachedTrainer(Evaluation, HostLoading, LossTrainer):
         loss = super().training_step(*args, **kwargs)
         self._training_means.add(self._metrics, 1)
         known = {*self.model.parameters(), *self._loss_module.parameters()}
-        for leaf in Inventory(self.loss_fn, self._options["forward"]).weights:
+        for leaf in Reachable(self.loss_fn, self._options["forward"]).weights:
             if leaf not in known and leaf.grad is not None:
                 raise UsageError(
                     f"`loss_fn` or `forward` uses a parameter of shape {tuple(leaf.shape)} that "

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from gradcache._distributed.gather import last_status
 from gradcache._errors import InexactError, UsageError
-from gradcache._inventory import Inventory
 from gradcache._precision import LIMITS, distance, without_autocast
 from gradcache._random import Randomness
+from gradcache._reachable import Reachable
 from gradcache.losses import _ranks as ranks
 from gradcache.losses._arguments import describe, parts, side_by_side, take
 from gradcache.losses._pairs import ANCHORS, CANDIDATES, NEGATIVES, Batch, Pairs, Term, masked_max
@@ -126,7 +126,7 @@ def mean(loss: Any, batch: Batch, hits: list[Tensor] | None) -> Tensor:
         chunks = [partial(direction.losses, rows, [hits]) for rows in direction.chunks]
         if len(chunks) > 1 and torch.is_grad_enabled():
             devices = [batch.temperature.device]
-            random = Randomness(Inventory(loss).generators, devices, spares_others=True)
+            random = Randomness(Reachable(loss).generators, devices, spares_others=True)
             chunks = [partial(_recomputed, chunk, direction, random) for chunk in chunks]
         losses = torch.cat([chunk() for chunk in chunks])
         if batch.weights is not None:

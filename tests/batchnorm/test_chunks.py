@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcache import split, step
-from gradcache._memory.store import Stash
+from gradcache._memory.store import OffloadStore
 from gradcache._memory.store import Stored
 from tests.benchmarks import rivals
 from tests.support.auditing import unaudited
@@ -59,7 +59,7 @@ def test_a_convolution_whose_result_is_at_hand_is_not_run_again():
 
 @pytest.mark.parametrize(("cuts", "forwards"), [(70, 2), (32, 2.7), (16, 3), (9, 5), (2, 35)])
 @unaudited()
-def test_with_less_room_the_stash_fits_and_little_is_computed_again(cuts, forwards, monkeypatch):
+def test_with_less_room_the_store_fits_and_little_is_computed_again(cuts, forwards, monkeypatch):
     held, hold, room = [], Stored._hold, cuts * 16 * 6 * 8
 
     def watched(stored, *arguments, **named):
@@ -67,7 +67,7 @@ def test_with_less_room_the_stash_fits_and_little_is_computed_again(cuts, forwar
         held.append(stored._stash._held)
 
     monkeypatch.setattr(Stored, "_hold", watched)
-    monkeypatch.setattr(Stash, "room", lambda stash: room)
+    monkeypatch.setattr(OffloadStore, "room", lambda store: room)
     model = mlp(*(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh()) for _ in range(64)))
     with Operations() as counter:
         step(model, split(data(16, 4), 2), coupled)
@@ -87,7 +87,7 @@ def test_any_room_that_suffices_is_kept_to_and_is_exact(case, monkeypatch):
         held.append(stored._stash._held)
 
     monkeypatch.setattr(Stored, "_hold", watched)
-    monkeypatch.setattr(Stash, "room", lambda stash: room)
+    monkeypatch.setattr(OffloadStore, "room", lambda store: room)
     with traced(), skipping_products():
         assert_full_batch(mlp(*(LAYERS[name]() for name in names)), data(9, 4), tolerance=1e-9)
     assert max(held) <= room

@@ -10,7 +10,7 @@ from gradcache import GradCacheWarning, split, step
 from gradcache._batchnorm import budget
 from gradcache._memory import limits
 from gradcache._memory.files import Files
-from gradcache._memory.store import Stash
+from gradcache._memory.store import OffloadStore
 from tests.support.models import block, norm
 from tests.support.reference import Apply, assert_full_batch, coupled, data, mlp
 
@@ -34,7 +34,7 @@ def warnings_of_two_steps(model, **options):
 
 
 @with_and_without_a_hook
-def test_a_large_stash_is_announced_once_with_its_cause_and_remedies(is_hooked, monkeypatch):
+def test_a_large_store_is_announced_once_with_its_cause_and_remedies(is_hooked, monkeypatch):
     assert warnings_of_two_steps(network(is_hooked)) == []
     monkeypatch.setattr(budget, "WORTH_A_WARNING", 10_000)
     (message,) = warnings_of_two_steps(network(is_hooked))
@@ -48,7 +48,7 @@ def test_a_file_is_announced_before_it_is_written_unless_it_was_asked_for(
     is_hooked, monkeypatch, tmp_path
 ):
     assert warnings_of_two_steps(network(is_hooked), offload=tmp_path) == []
-    monkeypatch.setattr(limits, "memory_room", lambda: 100)
+    monkeypatch.setattr(limits, "memory_budget", lambda: 100)
     monkeypatch.setattr(limits, "is_in_memory", lambda directory: False)
     (message,) = warnings_of_two_steps(network(is_hooked))
     assert "a file in" in message
@@ -59,7 +59,7 @@ def test_a_file_is_announced_before_it_is_written_unless_it_was_asked_for(
 
 
 def test_without_room_the_model_is_recomputed_with_a_warning(monkeypatch):
-    monkeypatch.setattr(Stash, "room", lambda stash: 1000)
+    monkeypatch.setattr(OffloadStore, "room", lambda store: 1000)
     (message,) = warnings_of_two_steps(network(is_hooked=False))
     for part in ("slowest route", "1000 bytes", "offload=", "times as long", '"micro"'):
         assert part in message

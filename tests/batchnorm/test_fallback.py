@@ -350,7 +350,7 @@ def test_a_fault_at_every_call_is_undone():
         assert_every_fault_is_undone(KeyboardInterrupt, True, norm(), **options)
 
 
-def test_a_fault_at_every_backward_and_stash_call_of_the_segments_is_undone(monkeypatch, tmp_path):
+def test_a_fault_at_every_backward_and_store_call_of_the_segments_is_undone(monkeypatch, tmp_path):
     from gradcache import _backward
     from gradcache._memory.files import Files
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradcache
-from gradcache._memory.store import Stash
+from gradcache._memory.store import OffloadStore
 from tests.benchmarks import rivals
 from tests.benchmarks.engine import LATENT, SAMPLE
 from tests.benchmarks.harness import DEVICE, markdown
@@ -204,11 +204,11 @@ def densenet(rounds, count=16):
 
     model = DenseNet121(spatial_dims=3, in_channels=1, out_channels=LATENT).to(DEVICE)
     volumes, targets = torch.randn(count, 1, *SAMPLE), torch.randn(count, LATENT, device=DEVICE)
-    loss_fn, stashed = gradcache.losses.CLIPLoss().to(DEVICE), []
+    loss_fn, stored = gradcache.losses.CLIPLoss().to(DEVICE), []
 
     def step(directory):
         batches, loss = gradcache.split(volumes, 2), lambda z: loss_fn(z, targets)
-        with mock.patch.object(Stash, "expect", stashed.append), warnings.catch_warnings():
+        with mock.patch.object(OffloadStore, "expect", stored.append), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Exact BatchNorm will keep")
             gradcache.step(model, batches, loss, offload=directory, check=False)
 
@@ -218,8 +218,8 @@ def densenet(rounds, count=16):
         time = statistics.median(
             seconds(from_no_gradient(model, run), DEVICE) for _ in range(rounds)
         )
-        stash = f"{stashed[-1] / rows / MIB:.0f}" if stashed else ""
-        return [name, f"{time / rows:.2f}", f"{peak / MIB:.0f}", stash]
+        store = f"{stored[-1] / rows / MIB:.0f}" if stored else ""
+        return [name, f"{time / rows:.2f}", f"{peak / MIB:.0f}", store]
 
     two = lambda: loss_fn(model(volumes[:2].to(DEVICE)), targets[:2]).backward()  # noqa: E731
     with tempfile.TemporaryDirectory() as directory:

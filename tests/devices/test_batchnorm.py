@@ -159,7 +159,7 @@ def test_without_room_cheap_cuts_do_not_cross_the_bus():
 
 @pytest.mark.stand_in
 @pytest.mark.parametrize("way", ["trace", "files", "own traces"])
-def test_the_stash_goes_through_a_bounded_pool_of_pinned_memory(way):
+def test_the_store_goes_through_a_bounded_pool_of_pinned_memory(way):
     model = residual(2**14).to(DEVICE)  # A micro-batch's activation takes 8 MiB.
     few, many = (traffic(partial(step, model, way, count, rows=64)) for count in (8, 16))
     assert many.sent > 1024 * MIB and many.pageable < MIB

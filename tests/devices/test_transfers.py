@@ -11,7 +11,7 @@ from torch import nn
 
 import gradcache
 from gradcache._memory import bus
-from gradcache._memory.store import Stash
+from gradcache._memory.store import OffloadStore
 from gradcache._state import sums
 from tests.support.card import DEVICE, assert_in_order, copy_to_host, peak, traffic, waits
 from tests.support.measure import MIB
@@ -112,12 +112,12 @@ def test_float32_totals_go_to_the_host_where_the_device_has_no_room():
 
 
 @pytest.fixture(params=["memory", "file"])
-def stash(request, tmp_path):
-    with closing(Stash("auto" if request.param == "memory" else tmp_path)) as opened:
+def store(request, tmp_path):
+    with closing(OffloadStore("auto" if request.param == "memory" else tmp_path)) as opened:
         yield opened
 
 
-def test_the_stash_while_the_host_runs_ahead(stash):
+def test_the_store_while_the_host_runs_ahead(store):
     x = torch.randn(2, 8, 64, 64).to(memory_format=torch.channels_last)
     with torch.cuda.stream(torch.cuda.Stream()):
         on_device, held, back = x.cuda(), [], []
@@ -126,7 +126,7 @@ def test_the_stash_while_the_host_runs_ahead(stash):
             before = torch.cuda.memory_allocated()
             for factor in range(20):
                 torch.cuda._sleep(5_000_000)
-                held.append(stash.put((on_device * factor)[:, :5]))
+                held.append(store.put((on_device * factor)[:, :5]))
             assert torch.cuda.memory_allocated() == before
             for stored in held:
                 torch.cuda._sleep(5_000_000)
@@ -139,8 +139,8 @@ def test_the_stash_while_the_host_runs_ahead(stash):
             assert not stored.load().is_pinned()
 
 
-def test_a_device_that_shares_the_hosts_memory_keeps_its_tensors(stash):
+def test_a_device_that_shares_the_hosts_memory_keeps_its_tensors(store):
     x = torch.randn(5)
     with mock.patch.multiple(bus, shares_host_memory=bool, has_pinned_copies=lambda _: False):
-        loaded = stash.put(x.to(DEVICE)).load()
-    assert loaded.is_cuda == stash.is_automatic and torch.equal(loaded.cpu(), x)
+        loaded = store.put(x.to(DEVICE)).load()
+    assert loaded.is_cuda == store.is_automatic and torch.equal(loaded.cpu(), x)

@@ -23,6 +23,6 @@ def test_an_automatic_size_on_the_host():
 
 
 def test_an_automatic_size_respects_the_hosts_free_memory(monkeypatch):
-    monkeypatch.setattr("gradcache._memory.limits.memory_room", lambda: 2**21)
+    monkeypatch.setattr("gradcache._memory.limits.memory_budget", lambda: 2**21)
     model, x = deep(), torch.randn(64, 4, 512)
     assert 2**19 < peak_bytes(lambda: step(model, split(x, "auto"), coupled)) < 2**21

@@ -156,7 +156,7 @@ def test_later_groups_go_where_the_step_offloads(way, tmp_path, temporary):
 def test_zipped_groups_that_are_kept_hold_few_descriptors_and_free_their_files(
     temporary, monkeypatch
 ):
-    monkeypatch.setattr(limits, "memory_room", lambda: 0)
+    monkeypatch.setattr(limits, "memory_budget", lambda: 0)
     before = len(os.listdir("/proc/self/fd"))
     kept = list(zip(group(loader(4), 2), group(loader(4), 2), strict=True))
     assert all(torch.equal(torch.cat(left), torch.cat(right)) for left, right in kept)

@@ -17,7 +17,7 @@ import torch
 
 from gradcache._errors import StorageError, UsageError
 from gradcache._memory import limits
-from gradcache._memory.store import Stash
+from gradcache._memory.store import OffloadStore
 from tests.support.measure import peak_bytes
 
 DTYPES = [torch.float64, torch.bfloat16, torch.float16, torch.bool, torch.complex64, torch.int8]
@@ -32,10 +32,10 @@ def no_collector():
 
 
 @pytest.fixture(params=["memory", "file"])
-def stash(request, tmp_path):
-    stash = Stash("auto" if request.param == "memory" else tmp_path)
-    yield stash
-    stash.close()
+def store(request, tmp_path):
+    store = OffloadStore("auto" if request.param == "memory" else tmp_path)
+    yield store
+    store.close()
 
 
 def block(size, value=1):
@@ -50,7 +50,7 @@ def block(size, value=1):
 
 def child(code, directory):
     start = (
-        "import os, sys, torch\nfrom gradcache._memory.store import Stash\ns = Stash(sys.argv[1])\n"
+        "import os, sys, torch\nfrom gradcache._memory.store import OffloadStore\ns = OffloadStore(sys.argv[1])\n"
     )
     command = [sys.executable, "-c", start + code, str(directory)]
     return subprocess.run(
@@ -59,43 +59,43 @@ def child(code, directory):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_dense_tensors_come_back_as_they_were(stash, dtype):
+def test_dense_tensors_come_back_as_they_were(store, dtype):
     draw, pairs = random.Random(0), []
     for _ in range(100):
         shape = [draw.choice([0, 1, 2, 3, 3, 5]) for _ in range(draw.randrange(6))]
         x = (torch.randn([3, *shape]) * 3).round().to(dtype)[1]
         x = x.permute(draw.sample(range(len(shape)), len(shape)))
-        pairs.append((x, stash.put(x)))
+        pairs.append((x, store.put(x)))
         if draw.random() < 0.3:
             pairs.pop(draw.randrange(len(pairs)))
     for x, stored in pairs * 2:
         torch.testing.assert_close(stored.load(), x, rtol=0, atol=0, check_stride=True)
 
 
-def test_views_keep_their_values(stash):
+def test_views_keep_their_values(store):
     z = torch.randn(4, 6, dtype=torch.complex128)
     for x in (z[:, ::2], z[0].expand(3, 6), z.conj(), z.conj().imag, z[0].unfold(0, 3, 1)):
-        assert torch.equal(stash.put(x).load(), x)
+        assert torch.equal(store.put(x).load(), x)
     x = torch.randn(2, 8, 3, 3).to(memory_format=torch.channels_last)[:, :3]
-    assert stash.put(x).load().is_contiguous(memory_format=torch.channels_last)
+    assert store.put(x).load().is_contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_other_kinds_stay_in_memory(stash):
+def test_other_kinds_stay_in_memory(store):
     class Subclass(torch.Tensor):
         pass
 
     x = torch.eye(3)
     quantized = torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
     for odd in (x.to_sparse(), torch.nested.nested_tensor([x]), quantized, x.as_subclass(Subclass)):
-        assert stash.put(odd).load() is odd
+        assert store.put(odd).load() is odd
 
 
 def test_only_small_views_are_copied():
-    stash, x = Stash("auto"), torch.randn(10, 4)
-    assert stash.put(x).load() is x
-    assert stash.put(x[:1]).load().untyped_storage().nbytes() == 16
-    assert stash.put(x[:1], compact=False).load().data_ptr() == x.data_ptr()
+    store, x = OffloadStore("auto"), torch.randn(10, 4)
+    assert store.put(x).load() is x
+    assert store.put(x[:1]).load().untyped_storage().nbytes() == 16
+    assert store.put(x[:1], compact=False).load().data_ptr() == x.data_ptr()
 
 
 
@@ -112,43 +112,43 @@ def test_only_small_views_are_copied():
 
 def test_auto_spills_to_a_file_and_comes_back(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(limits, "memory_room", lambda: 250)
-    stash, given = Stash("auto"), [block(100, value) for value in range(4)]
-    held = list(map(stash.put, given))
+    monkeypatch.setattr(limits, "memory_budget", lambda: 250)
+    store, given = OffloadStore("auto"), [block(100, value) for value in range(4)]
+    held = list(map(store.put, given))
     assert [each.load() is x for each, x in zip(held, given, strict=True)] == [1, 1, 0, 0]
     assert [stored.load()[0] for stored in held] == [0, 1, 2, 3]
     del held[0]
-    assert stash.put(given[0]).load() is given[0]
+    assert store.put(given[0]).load() is given[0]
 
 
-def test_closing_frees_everything(stash):
-    stored = stash.put(block(10))
+def test_closing_frees_everything(store):
+    stored = store.put(block(10))
     memory = weakref.ref(stored.load())
-    stash.close()
+    store.close()
     assert memory() is None
-    for use in (stored.load, lambda: stash.put(block(1))):
+    for use in (stored.load, lambda: store.put(block(1))):
         with pytest.raises(UsageError, match="closed"):
             use()
 
 
 def test_files_need_no_copy_in_memory(tmp_path):
-    stash, x = Stash(tmp_path), torch.randn(2, 8, 16, 16).to(memory_format=torch.channels_last)
-    stored = stash.put(x)
+    store, x = OffloadStore(tmp_path), torch.randn(2, 8, 16, 16).to(memory_format=torch.channels_last)
+    stored = store.put(x)
     with torch.profiler.profile(profile_memory=True) as profile:
-        stash.put(x).load()
+        store.put(x).load()
     assert max(event.cpu_memory_usage for event in profile.events()) == 0
     assert stored.load().stride() == x.stride()
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
 def test_a_full_disk_is_explained(tmp_path, code):
-    stash = Stash(tmp_path)
-    stash.expect(3 * 2**30)
+    store = OffloadStore(tmp_path)
+    store.expect(3 * 2**30)
     with (
         mock.patch("tempfile.TemporaryFile", side_effect=OSError(code, "Full")),
         pytest.raises(StorageError, match=r"3\.0 GiB.*are free.*`offload=`") as caught,
     ):
-        stash.put(block(10))
+        store.put(block(10))
     assert str(tmp_path) in str(caught.value)
 
 
@@ -156,10 +156,10 @@ def test_bad_places_are_refused(tmp_path):
     (tmp_path / "file").touch()
     for offload in (None, True, "", "a\0b", tmp_path / "file", tmp_path / "file" / "below"):
         with pytest.raises(UsageError, match=r"`offload`.*directory"):
-            Stash(offload)
+            OffloadStore(offload)
     denied = mock.patch("tempfile.TemporaryFile", side_effect=OSError(errno.EACCES, "Denied"))
     with denied, pytest.raises(UsageError, match=r"Denied.*can write to"):
-        Stash(tmp_path)
+        OffloadStore(tmp_path)
 
 
 
@@ -230,29 +230,29 @@ def system(monkeypatch, tmp_path):
 
 
 def test_room_counts_memory_and_disk_once(system, tmp_path, monkeypatch):
-    stash = Stash("auto")
-    stored = stash.put(block(1000))
-    assert stash.room() == 512_000 + 9000 - 1000
+    store = OffloadStore("auto")
+    stored = store.put(block(1000))
+    assert store.room() == 512_000 + 9000 - 1000
     del stored
-    assert (stash.room(), Stash(tmp_path).room()) == (521_000, 9000)
+    assert (store.room(), OffloadStore(tmp_path).room()) == (521_000, 9000)
     kinds = {"/": "ext4", str(tmp_path.resolve()): "tmpfs"}
     mounts = [mock.Mock(mountpoint=path, fstype=kind) for path, kind in kinds.items()]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    assert (stash.room(), Stash(tmp_path).room()) == (512_000, 9000)
+    assert (store.room(), OffloadStore(tmp_path).room()) == (512_000, 9000)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert (Stash("auto").room(), Stash(tmp_path).room()) == (128_000, 2250)
+    assert (OffloadStore("auto").room(), OffloadStore(tmp_path).room()) == (128_000, 2250)
 
 
 def test_room_respects_control_groups(system):
     system({"proc/self/cgroup": "0::/job/task\n", "cgroup/job/task/memory.max": "max\n"})
-    assert limits.memory_room() == 512_000
+    assert limits.memory_budget() == 512_000
     system({"cgroup/job/memory.max": "9000\n", "cgroup/job/memory.current": "5000\n"})
     system({"cgroup/job/memory.stat": "anon 4000\ninactive_file 1000\n"})
-    assert limits.memory_room() == 2500
+    assert limits.memory_budget() == 2500
     system({"proc/self/cgroup": "3:cpu:/\n2:memory:/unseen\n"})
     system({"cgroup/memory/memory.limit_in_bytes": "800\n"})
-    assert limits.memory_room() == 400
+    assert limits.memory_budget() == 400
     system({"cgroup/memory/memory.usage_in_bytes": "900\n"})
-    assert limits.memory_room() == 0
+    assert limits.memory_budget() == 0
 
 

@@ -35,7 +35,7 @@ rank, _ = world.join(sys.argv[1], datetime.timedelta(seconds=60))
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
 def loss(z):
     files = [os.path.realpath(entry.path) for entry in os.scandir("/dev/fd")]
-    print("stash:", any(file.startswith(sys.argv[2]) for file in files), flush=True)
+    print("store:", any(file.startswith(sys.argv[2]) for file in files), flush=True)
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     return gradcache.gather(z).square().sum()
@@ -49,11 +49,11 @@ except RuntimeError:
 
 @pytest.mark.slow
 def test_when_a_rank_is_killed_the_others_fail_and_leave_no_files(tmp_path):
-    stash = tmp_path / "stash"
-    codes, logs = world.launch(["-c", KILLED, tmp_path, stash], 3, tmp_path, timeout=150)
+    store = tmp_path / "store"
+    codes, logs = world.launch(["-c", KILLED, tmp_path, store], 3, tmp_path, timeout=150)
     assert codes == [3, -signal.SIGKILL, 3], logs
-    assert "stash: True" in logs[1] and logs[0].split()[-1] == "True"
-    assert list(stash.iterdir()) == []
+    assert "store: True" in logs[1] and logs[0].split()[-1] == "True"
+    assert list(store.iterdir()) == []
 
 
 def test_replicate_is_refused():

@@ -11,7 +11,7 @@ FILES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACK
 
 # From the bottom up. A part may import only those that come before it.
 FOUNDATIONS = "_errors _tree _compat _tensors _process _cudagraphs _precision _random _options"
-FOUNDATIONS += " _calling _graphs _inventory _memory _state"
+FOUNDATIONS += " _calling _graphs _reachable _memory _state"
 ENGINE = "_distributed _inputs _cache _encoder _tower _transaction _backward _engine"
 FEATURES = "_batchnorm _audit _checks _objective"
 ENTRY_POINTS = "_arguments _assembly _autosize _step _deferred _verify"

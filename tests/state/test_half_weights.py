@@ -59,7 +59,7 @@ def test_without_room_on_the_device_the_totals_are_on_the_host(monkeypatch):
 
 def test_without_room_anywhere_the_step_is_refused(monkeypatch):
     monkeypatch.setattr(sums, "unreserved_bytes", lambda device: 0)
-    monkeypatch.setattr(sums, "memory_room", lambda: 0)
+    monkeypatch.setattr(sums, "memory_budget", lambda: 0)
     with pytest.raises(GradCacheError, match=r"no room.*float32"):
         errors(step, 64)
     ours, plain = errors(step, 8)  # A short sum needs no total.

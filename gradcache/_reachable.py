@@ -19,7 +19,7 @@ _WIDTH = 64  # A longer container is data, and is not searched.
 _INERT = (str, int, float, bytes, type, types.NoneType, types.ModuleType)
 
 
-class Inventory:
+class Reachable:
     """What a search from `roots` finds in submodules, attributes, hooks, closures and globals.
 
     Where `look_only_at(module)` gives an object, the search skips that module's other contents.
@@ -117,9 +117,9 @@ def uses_batch_statistics(module: nn.Module) -> bool:
     return is_norm and (module.training or getattr(module, "running_mean", None) is None)
 
 
-def may_use_batch_statistics(inventory: Inventory) -> bool:
+def may_use_batch_statistics(reachable: Reachable) -> bool:
     """A layer does, or some code names `batch_norm`. A wrong yes costs one extra forward."""
-    return "batch_norm" in inventory.names or any(map(uses_batch_statistics, inventory.modules))
+    return "batch_norm" in reachable.names or any(map(uses_batch_statistics, reachable.modules))
 
 
 def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

@@ -20,7 +20,7 @@ SELECT = "or return only what the loss needs, with `forward=`."
 _LARGE = 2**22  # Bytes. A larger block gets its full size only with the second piece.
 
 
-class Column:
+class CachedOutput:
     """Copies of one output, a piece for each micro-batch, and later their gradient.
 
     A copy lets go of the output's base, and of memory that the next call overwrites. One block
@@ -45,11 +45,11 @@ class Column:
         self._feeds_another = feeds_another  # Whether the model computes another output from it.
         first = without_metadata(first)
         self._expected_size = size = first.numel() * max(expected, 1)
-        if size * first.element_size() > _LARGE:  # It may be withheld before the second piece.
+        if size * first.element_size() > _LARGE:  # It may be given up before the second piece.
             size = first.numel()
         self._block = first.new_empty((size,), requires_grad=False)
         self._ends = [0]
-        self._shares: Sequence[Tensor] = ()
+        self._slices: Sequence[Tensor] = ()
 
     def add(self, output: Tensor) -> None:
         index, shape = len(self.shapes), output.shape
@@ -132,13 +132,13 @@ class Column:
         is_readable = grad is not None and is_plain(grad) and grad.is_cpu and grad.numel() > 0
         return is_readable and not self.layout.is_shared and bool(grad.all())  # type: ignore[union-attr]
 
-    def share(self, index: int) -> Tensor | None:
+    def gradient_slice(self, index: int) -> Tensor | None:
         """The gradient for one micro-batch's piece. A shared output's goes to just one."""
         if self.grad is None or self.layout.is_shared:
             return self.grad if index == self.last_trainable else None
-        if not self._shares:
-            self._shares = self.layout.split(self.grad.to_dense(), self.shapes)
-        return self._shares[index]
+        if not self._slices:
+            self._slices = self.layout.split(self.grad.to_dense(), self.shapes)
+        return self._slices[index]
 
     def unjoinable(self, first: object, other: object, index: int) -> UsageError:
         return UsageError(
@@ -167,15 +167,15 @@ class _Joined(torch.autograd.Function):
     """Where the loss's graph ends. Not a leaf, so the loss may change it in place, as usual."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, column: Column) -> Tensor:
-        ctx.column = column
+    def forward(ctx: Any, anchor: Tensor, cached: CachedOutput) -> Tensor:
+        ctx.cached = cached
         ctx.set_materialize_grads(False)
-        return column.joined_values()
+        return cached.joined_values()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
         if grad is not None:
-            ctx.column.add_gradient(grad)
+            ctx.cached.add_gradient(grad)
         return None, None
 
 

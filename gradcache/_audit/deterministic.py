@@ -45,7 +45,7 @@ class Observations:
     has_choices: bool = False  # Whether it made a choice that rounding could flip.
 
 
-class Stillness(TorchFunctionMode):
+class DeterministicMode(TorchFunctionMode):
     """Surrounds one call and its backward pass, and notes what the call does.
 
     Args:
