@@ -24,6 +24,7 @@ _C: Any = torch._C
 
 as_plain_tensors = _C.DisableTorchFunctionSubclass  # In here, subclasses override nothing.
 outside_modes = _C.DisableTorchFunction  # This also bypasses every `TorchFunctionMode`.
+outside_transforms = _C._DisableFuncTorch  # In here, those of `torch.func` do not apply.
 is_transformed = _C._functorch.is_functorch_wrapped_tensor  # Then it has no storage.
 copy_on_write = torch._lazy_clone  # The loss may write to the cache, but rarely does.
 norms = torch._foreach_norm  # One kernel for all weights.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradcache._compat import outside_modes
+from gradcache._compat import outside_modes, outside_transforms
 
 _CHUNK = 256  # Bytes. A generator's state changes a little at a time, so states share the rest.
 _LONGEST_PAUSE = 0.03  # Seconds.
@@ -214,7 +214,7 @@ def _source(generator: Any) -> _Source:
 
 def _torch_source(get: Callable[[], torch.Tensor], set_: Callable[[Any], object]) -> _Source:
     def get_bytes() -> bytes:
-        with outside_modes():
+        with outside_modes(), outside_transforms():
             raw = bytearray((state := get()).numel())
             torch.frombuffer(raw, dtype=torch.uint8).copy_(state)
         return bytes(raw)

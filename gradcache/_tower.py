@@ -58,7 +58,7 @@ class Tower:
     one, or an `extra_call` that leaves no trace. All run with gradients on if the step does, so
     that they take the same path through the model.
 
-    `inspect(outputs, micro-batch index, sequence number)` sees each graph that may be of a new kind.
+    `inspect(outputs, micro-batch index, sequence number)` sees each graph of a new kind.
     """
 
     def __init__(

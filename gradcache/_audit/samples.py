@@ -12,6 +12,7 @@ from gradcache import _tree
 from gradcache._audit.messages import UNCUT, CannotAudit
 from gradcache._cache.layout import is_binary, padded_like_its_rows
 from gradcache._compat import base, storage_key
+from gradcache._errors import UsageError
 from gradcache._inputs import packing, rows
 from gradcache._inputs.collating import Collation
 from gradcache._inputs.lists import as_samples, has_lists_of_samples
@@ -170,7 +171,10 @@ class Rows(Source):
         return self._loaded[key]
 
     def count(self, batch: MicroBatch) -> int:
-        return rows.count(self._load(batch))
+        try:
+            return rows.count(self._load(batch))
+        except UsageError:
+            raise CannotAudit(UNCUT) from None
 
     def _cut(self, part: Part, padded: bool) -> Any:
         batch, span = part

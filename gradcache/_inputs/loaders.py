@@ -60,7 +60,7 @@ def _describe(leaf: Any) -> tuple[Any, Any, Any] | None:
         return (place, leaf.shape, leaf.stride()), StorageWeakRef(storage).expired, mark
     if type(leaf).__name__ == "ndarray":
         array = weakref.ref(leaf)
-        place = leaf.ctypes.data, leaf.shape, leaf.strides
+        place = leaf.__array_interface__["data"][0], leaf.shape, leaf.strides
         return place, lambda: array() is None, hash(_thin(leaf).tobytes())
     return None
 

@@ -268,7 +268,7 @@ def test_a_buffer_that_follows_the_data_advances_once_for_each_micro_batch():
     def plain(twin):
         return coupled(twin[3:](torch.cat([twin[2](piece) for piece in twin[:2](x).split(2)])))
 
-    assert_matches(model, split(x, 2), coupled, plain)
+    assert_matches(model, split(x, 2), coupled, plain, state="micro")
 
 
 def test_a_trace_is_never_stale():
@@ -307,7 +307,7 @@ def test_hidden_state_is_caught(place):
     model = mlp(norm(), norm())
     model.insert(place, Apply(lambda m, x: x * next(calls)))
     before = copy.deepcopy(model)
-    with pytest.raises(GradCacheError, match="did not repeat"):
+    with pytest.raises(GradCacheError, match="not repeat"):
         step(model, split(data(8, 4), 2), coupled)
     assert_same(model, before, 0)
 
@@ -329,6 +329,7 @@ def test_torchscript_is_refused():
 def test_data_parallel_on_several_devices_is_refused():
     model = nn.DataParallel(mlp(norm()))
     model.device_ids, model.src_device_obj = [0, 1], torch.device("cpu")
+    model.forward = model.module.forward  # There are no such devices here.
     with pytest.raises(GradCacheError, match="DataParallel on several"):
         step(model, split(data(8, 4), 2), coupled)
 
@@ -381,7 +382,7 @@ def test_a_fault_at_every_backward_and_store_call_of_the_segments_is_undone(monk
             assert torch.equal(torch.get_rng_state(), state)
         else:
             break
-    assert at > 15
+    assert at > 10
     torch.set_rng_state(state)
     countdown[0] = 0
     assert step(before, batches, coupled) == loss

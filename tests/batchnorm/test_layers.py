@@ -116,10 +116,10 @@ def test_inputs_made_inside_forward(options):
 
     assert_matches(
         mlp(block()),
-        range(4),
+        split(range(4), 1, collate=list),
         coupled,
         lambda twin: coupled(twin(torch.cat([make(index) for index in range(4)]))),
-        forward=lambda model, index: model(make(index)),
+        forward=lambda model, indices: model(torch.cat([make(index) for index in indices])),
         **options,
     )
 
@@ -203,7 +203,7 @@ def test_autocast_is_as_accurate_as_the_full_batch(dtype, options):
 def test_verify(layer):
     report = verify(mlp(block(), layer, block()).float(), split(torch.randn(7, 4), 2), coupled)
     assert report.ok, report
-    assert ("slope" if isinstance(layer, Apply) else "1.1.running_var") in str(report)
+    assert report.conclusive and "1.1.running_var" in str(report)
 
 
 @unaudited()
@@ -217,5 +217,6 @@ def test_models_without_batch_statistics_pay_nothing():
 def test_one_micro_batch_is_one_plain_pass():
     model = mlp(norm())
     calls = Calls(model)
-    assert_full_batch(model, data(4, 4), size=4)
-    assert calls.count == 1
+    for expected in (2, 3):  # One more call in the first step shows what the forward writes to.
+        assert_full_batch(model, data(4, 4), size=4)
+        assert calls.count == expected

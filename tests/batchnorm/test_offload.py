@@ -105,4 +105,5 @@ def test_a_generators_inputs_wait_in_files_without_batch_norm_too(tmp_path):
             lambda: step(model, batches, lambda z: z.square().sum(), offload=tmp_path)
         )
 
+    peak(4)  # The first step includes the audit.
     assert peak(40) < 1.1 * peak(4)

@@ -16,6 +16,11 @@ def make_pair(index):
     return torch.full((2, *SAMPLE), index / 100), torch.randn(2, LATENT)
 
 
+def load_and_encode(model, indices):
+    samples = (indices / 100).view(-1, 1, 1, 1).expand(-1, *SAMPLE).contiguous()
+    return encode_pair(model, (samples, torch.randn(len(indices), LATENT)))
+
+
 def two_sample_peak():
     encoder = make_encoder()
     return peak_bytes(lambda: CLIPLoss()(*encode_pair(encoder, make_pair(1))).backward())
@@ -32,8 +37,8 @@ def test_a_batch_of_128_takes_the_memory_of_two():
 def test_memory_grows_only_by_the_latents():
     def peak(rows):
         encoder = make_encoder()
-        forward = lambda model, index: encode_pair(model, make_pair(index))  # noqa: E731
-        return peak_bytes(lambda: step(encoder, range(rows // 2), CLIPLoss(), forward=forward))
+        batches = split(torch.arange(rows), 2)
+        return peak_bytes(lambda: step(encoder, batches, CLIPLoss(), forward=load_and_encode))
 
     small, large = peak(32), peak(128)
     latents = 2 * (128 - 32) * LATENT * 4
