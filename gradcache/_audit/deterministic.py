@@ -42,6 +42,7 @@ class Observations:
     running: set[int] = field(default_factory=set)  # The storages of running statistics.
     dtypes: set[torch.dtype] = field(default_factory=set)
     shapes: list[torch.Size] = field(default_factory=list)  # Of every result.
+    sizes: list[int] = field(default_factory=list)  # Of those that are not views.
     has_choices: bool = False  # Whether it made a choice that rounding could flip.
 
 
@@ -95,6 +96,7 @@ class DeterministicMode(TorchFunctionMode):
             for tensor in filter(is_dense, tensors_in(result)):
                 self.seen.dtypes.add(tensor.dtype)
                 self.seen.shapes.append(tensor.shape)
+                self.seen.sizes += [tensor.numel()] * (base(tensor) is tensor)
                 if name in _CHOICES and (name == "round" or not tensor.is_floating_point()):
                     self.seen.has_choices |= any(x.is_floating_point() for x in tensors_in(args))
         return result

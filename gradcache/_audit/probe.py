@@ -152,10 +152,10 @@ class Probe:
         """An ordinary call, so that no cache out of our reach is filled by an unusual one."""
         with self.using(level=None, _needs_graph=True):
             result = self.call(partial(private_copy, self.tower.batches[0]))
-        given, made = (list(map(torch.Size.numel, x)) for x in (result.shapes, result.seen.shapes))
-        alive = sum(given) + 2 * max(made, default=0)  # The input, and one operation's two sides.
+        given, made = sum(map(torch.Size.numel, result.shapes)), result.seen.sizes or [0]
+        alive = given + 2 * max(made)  # The input, and one operation's two sides.
         if alive > _FEW_VALUES and not self.in_lockstep:
-            self.room = (alive + sum(made)) / alive / (2 if self.is_half else 1)
+            self.room = (given + sum(made) + max(made)) / alive / (2 if self.is_half else 1)
         return result
 
     @property

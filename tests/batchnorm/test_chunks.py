@@ -64,7 +64,7 @@ def test_with_less_room_the_store_fits_and_little_is_computed_again(cuts, forwar
 
     def watched(stored, *arguments, **named):
         hold(stored, *arguments, **named)
-        held.append(stored._stash._held)
+        held.append(stored._store._held)
 
     monkeypatch.setattr(Stored, "_hold", watched)
     monkeypatch.setattr(OffloadStore, "room", lambda store: room)
@@ -84,7 +84,7 @@ def test_any_room_that_suffices_is_kept_to_and_is_exact(case, monkeypatch):
 
     def watched(stored, *arguments, **named):
         hold(stored, *arguments, **named)
-        held.append(stored._stash._held)
+        held.append(stored._store._held)
 
     monkeypatch.setattr(Stored, "_hold", watched)
     monkeypatch.setattr(OffloadStore, "room", lambda store: room)
