@@ -39,6 +39,9 @@ def cached_loss(
     losses and backpropagated once. It is never scaled itself: a `scaler` only lets overflow pass,
     as float16 autocast does.
 
+    Args:
+        model, batches, loss_fn, options: As in `step`.
+
     >>> from gradcache import split
     >>> model = torch.nn.Linear(4, 3)
     >>> loss = cached_loss(model, split(torch.randn(8, 4), 2), lambda z: (z @ z.T).mean())

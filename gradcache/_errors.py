@@ -11,7 +11,7 @@ import torch
 
 
 class GradCacheError(Exception):
-    """Base of every error that gradcache raises."""
+    """The base of every error that gradcache raises. The step that raised it has been undone."""
 
 
 class GradCacheWarning(UserWarning):

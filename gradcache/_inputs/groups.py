@@ -40,6 +40,11 @@ def group(loader: Iterable[T], count: int, *, drop_last: bool = False) -> Iterab
     Large tensors wait in files and take no memory until they are used: in the first group, and in
     all that follow a step with `offload=` a directory. They are ordinary tensors all the same.
 
+    Args:
+        loader: Any iterable of micro-batches. The groups remember a `DataLoader`'s collator.
+        count: The micro-batches in a group.
+        drop_last: Skip a last group that has fewer.
+
     >>> list(group(range(5), 2))
     [[0, 1], [2, 3], [4]]
     """

@@ -49,6 +49,17 @@ class HostBatches(_KeepsBatches, LightningModule):
 
     The subclass belongs to `pytorch_lightning` if its other base does. Without such a base, it
     does if its file has imported `pytorch_lightning` and not `lightning`.
+
+    >>> import torch
+    >>> from gradcache import cached_loss, split
+    >>> class Model(HostBatches):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.encoder = torch.nn.Linear(4, 2)
+    ...
+    ...     def training_step(self, batch):
+    ...         return cached_loss(self.encoder, split(batch, 2), torch.var)
+    >>> Model().training_step(torch.randn(8, 4)).backward()
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

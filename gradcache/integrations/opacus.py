@@ -62,6 +62,19 @@ def per_example_step(
 
     Returns:
         The batch's loss, without the records that were left out. It is not private.
+
+    >>> from opacus import PrivacyEngine
+    >>> from torch.utils.data import DataLoader, TensorDataset
+    >>> net, records = nn.Linear(4, 2), TensorDataset(torch.randn(64, 4))
+    >>> model, optimizer, loader = PrivacyEngine().make_private(
+    ...     module=net,
+    ...     optimizer=torch.optim.SGD(net.parameters(), 0.1),
+    ...     data_loader=DataLoader(records, batch_size=32),
+    ...     noise_multiplier=1.0,
+    ...     max_grad_norm=1.0,
+    ... )
+    >>> for batch in loader:
+    ...     loss = per_example_step(model, batch, torch.mean, optimizer, micro_batch=8)
     """
     _check_arguments(model, optimizer, micro_batch=micro_batch)
     step = PrivateStep("record", model, loss_fn, optimizer, Options(forward))
@@ -109,6 +122,19 @@ def group_step(
 
     Returns:
         The mean loss of the groups that have records and were not left out. It is not private.
+
+    >>> from opacus import PrivacyEngine
+    >>> from torch.utils.data import DataLoader, TensorDataset
+    >>> net, records = nn.Linear(4, 2), TensorDataset(torch.randn(64, 4))
+    >>> model, optimizer, loader = PrivacyEngine().make_private(
+    ...     module=net,
+    ...     optimizer=torch.optim.SGD(net.parameters(), 0.1),
+    ...     data_loader=DataLoader(records, batch_size=32),
+    ...     noise_multiplier=1.0,
+    ...     max_grad_norm=1.0,
+    ... )
+    >>> for batch in loader:
+    ...     loss = group_step(model, batch, torch.var, optimizer, groups=2, micro_batch=8)
     """
     chosen = Options.of(options)
     if chosen.scaler is not None:

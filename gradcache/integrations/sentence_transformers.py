@@ -61,6 +61,12 @@ class CachedLoss(nn.Module):
             if it has a parameter `labels`. It may return `(loss, metrics)`, for the trainer's log.
         micro_batch, tokens: `split`'s size and tokens, for all columns or one for each.
         options: More keywords for `cached_loss`, such as `memory`.
+
+    >>> from sentence_transformers import SentenceTransformer
+    >>> from gradcache.losses import InfoNCELoss
+    >>> model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    >>> columns = model.preprocess(["Why?", "When?"]), model.preprocess(["Because.", "At noon."])
+    >>> CachedLoss(model, InfoNCELoss(), micro_batch=1)(columns, None).backward()
     """
 
     # This makes a MatryoshkaLoss around this loss assign to `calculate_loss`.

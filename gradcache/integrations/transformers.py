@@ -42,6 +42,16 @@ class CachedTrainer(Evaluation, HostLoading, LossTrainer):
         forward: `forward(model, micro_batch)`, where the model or tower is not wrapped.
         has_aux: `loss_fn` returns `(loss, metrics)`, and that dict of scalars is logged.
         options: More keywords for `cached_loss`, such as `memory`.
+
+    >>> import contextlib, tempfile, torch
+    >>> from transformers import TrainingArguments
+    >>> model, samples = torch.nn.Linear(4, 2), [{"input": torch.randn(4)} for _ in range(8)]
+    >>> with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(None):
+    ...     args = TrainingArguments(out, per_device_train_batch_size=8, max_steps=1)
+    ...     options = {"train_dataset": samples, "loss_fn": torch.var, "micro_batch": 2}
+    ...     result = CachedTrainer(model, args, **options).train()
+    >>> result.global_step
+    1
     """
 
     def __init__(
