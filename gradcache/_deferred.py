@@ -24,6 +24,7 @@ from gradcache._errors import InexactError, OutOfMemoryError, UsageError
 from gradcache._graphs import Graph
 from gradcache._options import Models, Options
 from gradcache._process import deferring_interrupts
+from gradcache._state.gradients import skip_hooks_without_a_gradient
 from gradcache._state.settings import Settings
 from gradcache._state.weights import WeightWatch
 from gradcache._tensors import is_distributed
@@ -175,6 +176,9 @@ class _Pending:
         if ranks.communicator and parts.proxies:  # What made the inputs gets its gradient later.
             makers = Graph([tensor for tensor, _ in parts.proxies], since=0).leaves
             after_backward(partial(ranks.reduce_the_rest, parts.without_inputs(makers)))
+        for leaf, total in zip(self._leaves, totals, strict=True):
+            if total is None:
+                skip_hooks_without_a_gradient(leaf)
         return [*totals, *(proxy.grad for _, proxy in parts.proxies)]
 
     def _refuse_changed_weights(self) -> None:

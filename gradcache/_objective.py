@@ -15,6 +15,7 @@ from gradcache._compat import next_sequence_number
 from gradcache._distributed.ranks import Ranks
 from gradcache._errors import InexactError, UsageError, blaming_the_loss
 from gradcache._graphs import Graph, GraphInfo
+from gradcache._inputs.packing import refuse_lost_order
 from gradcache._reachable import Reachable
 from gradcache._tower import Tower
 
@@ -40,6 +41,10 @@ class Objective:
         began, ranks = next_sequence_number(), self.ranks
         outputs = tuple(map(Cache.join, self.caches, (audit.layouts for audit in self.audits)))
         tensors = [cached for cache in self.caches for cached in cache.tensors.values()]
+        for tower, cache in zip(self.towers, self.caches, strict=True):
+            if not (tower.batches[0].origins or tower.reader.is_in_order):
+                joined = (x for x in cache.tensors.values() if x.layout.kind == "rows")
+                refuse_lost_order([rows for rows, _ in x.layout.sizes(x.shapes)] for x in joined)
         check = _checks.OutputCheck(tensors, self.must_be_finite)
         if ranks.communicator:  # Look before the loss spreads one rank's NaN to all.
             check.conclude()

@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from gradcache import _cudagraphs
 from gradcache._cache.outputs import flatten_output
@@ -219,7 +220,10 @@ class Tower:
             self._graph_sizes.add(size)
             self._reached.update(self._inspect(outputs.items, batch.index, began).leaves)
         if self._notes_paths:
-            self._paths[batch] = size, frozenset(Graph(outputs.items, began).leaves)
+            graph = Graph(outputs.items, began)
+            # A custom function, such as a reentrant checkpoint, may reach leaves out of sight.
+            if not any(isinstance(node, BackwardCFunction) for node in graph.nodes):
+                self._paths[batch] = size, frozenset(graph.leaves)
         return outputs
 
     def _collect_state(self) -> None:

@@ -16,7 +16,6 @@ from gradcache._cache.cached_output import CachedOutput
 from gradcache._cache.layout import Layout, is_binary, padded_like_its_rows
 from gradcache._errors import UsageError
 from gradcache._inputs import packing, rows
-from gradcache._inputs.packing import refuse_lost_order
 from gradcache._inputs.reader import MicroBatch, Reader
 from gradcache._precision import LIMITS, distance
 
@@ -46,10 +45,6 @@ class Joining:
                     first, other = tuple(cached.shapes[0]), tuple(cached.shapes[index])
                     raise cached.unjoinable(f"shape {first}", other, index)
                 found[name] = self._completed(cached, possible[0])
-        for name, layout in found.items():
-            if layout.kind == "rows" and not (self._is_packed or self._reader.is_in_order):
-                sizes = layout.sizes(self._cache.tensors[name].shapes)
-                refuse_lost_order([count for count, _ in sizes])
         return found
 
     def telling_pairs(

@@ -1,7 +1,7 @@
 """`split(batch, tokens=N)`: sort by length, pack and trim, and the way back."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -21,14 +21,31 @@ _COPIES = {"to", "cpu", "cuda", "pin_memory", "clone", "contiguous", "detach"}
 _COPIES |= {"long", "int", "bool"}
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "nbytes", "stride", "dtype", "device"}
 _METADATA |= {"layout", "requires_grad", "__len__", "__hash__", "__repr__", "_version"}
-_MOST_UNMARKED = 256
+_MOST_NOTES = 256
 _REMEDY = (
     "Pass the micro-batches as split() made them, and pad, flatten or convert each in `forward=`. "
     "Or split by rows, or with `collate=`."
 )
 
-# By key, the sizes of each split whose values have left its marked tensors, as through `tolist`.
-_unmarked: dict[int, tuple[int, ...]] = {}
+
+@dataclass
+class _Note:
+    """A split whose values have left its marked tensors, as through `tolist` or a model.
+
+    A stream without origins is refused if it has the same sizes. Many do by chance, so that counts
+    only in the next step, and beside the packed stream if rows of features have left it.
+    """
+
+    sizes: tuple[int, ...]
+    is_suspect: bool = True
+    has_features: bool = False
+
+    @property
+    def is_distinct(self) -> bool:
+        return len(self.sizes) > 5 and len(set(self.sizes)) > 2
+
+
+_notes: dict[int, _Note] = {}  # By the key of the split.
 
 
 class Budget(NamedTuple):
@@ -87,6 +104,12 @@ class Packed(Tensor):
             origin = next((mark for mark in marks if mark.sizes), None)
             return result if origin is None else _marked_as_computed(result, origin)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A computed one is saved as a plain tensor, so that it loads without this library."""
+        with as_plain_tensors():
+            tensor = self if origin_of(self) else self.as_subclass(Tensor)
+            return Tensor.__reduce_ex__(tensor, protocol)
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
@@ -111,32 +134,34 @@ def _marked_as_computed(result: Any, origin: Origin) -> Any:
         return Packed.of(result, Origin(None, origin.key, [], sizes=origin.sizes))
     if type(result) is tuple and all(map(is_plain, result)):
         return tuple(_marked_as_computed(each, origin) for each in result)
-    _unmarked[origin.key] = origin.sizes
-    for key in list(_unmarked)[:-_MOST_UNMARKED]:
-        _unmarked.pop(key, None)
+    note = _notes.setdefault(origin.key, _Note(origin.sizes))
+    note.is_suspect = True
+    note.has_features |= isinstance(result, Tensor) and result.dim() > 0
+    for key in list(_notes)[:-_MOST_NOTES]:
+        _notes.pop(key, None)
     return result
 
 
-def refuse_lost_order(sizes: Sequence[int]) -> None:
-    """Refuse a stream without origins that has the rows of a split which has left its tensors."""
-    if any(sorted(sizes) == sorted(each) for each in list(_unmarked.values())):
+def refuse_lost_order(outputs: Iterable[Sequence[int]]) -> None:
+    """`outputs` has the rows in each micro-batch, for each output of a stream without origins."""
+    suspects = [sorted(x.sizes) for x in list(_notes.values()) if x.is_suspect or x.is_distinct]
+    if suspects and any(sorted(sizes) in suspects for sizes in outputs):
         raise lost_order()
 
 
 @contextmanager
 def one_step() -> Iterator[None]:
-    """Many streams have the same few sizes by chance, so those count only until a step is taken."""
     yield
-    for key, sizes in list(_unmarked.items()):
-        if len(sizes) < 6 or len(set(sizes)) < 3:
-            _unmarked.pop(key, None)
+    for note in list(_notes.values()):
+        note.is_suspect = False
 
 
 def lost_order() -> InexactError:
     return InexactError(
         "These micro-batches seem to be computed from those of split(tokens=...), which sorts the "
         "rows by length. The record of their order is lost, so the loss would see them sorted. "
-        f"{_REMEDY}"
+        f"{_REMEDY} If you have put the rows back in order, pass "
+        "`split(rows.as_subclass(torch.Tensor), size)`."
     )
 
 
@@ -201,7 +226,8 @@ def _row_sums(ids: Tensor) -> Tensor:
 
 def receive(tensor: Tensor, origin: Origin) -> None:
     """A step has got this packed tensor. Refuse it if its rows were reordered in place."""
-    _unmarked.pop(origin.key, None)
+    if note := _notes.get(origin.key):
+        note.is_suspect = note.has_features or len(set(note.sizes[:-1])) > 1
     if origin.sums is None or not (tensor.is_cpu or version(tensor)):
         return
     now, before = _row_sums(tensor).tolist(), origin.sums.tolist()

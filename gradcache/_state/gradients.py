@@ -2,12 +2,13 @@
 
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradcache._compat import leaf_hook_tables, version
+from gradcache._compat import after_backward, leaf_hook_tables, version
 from gradcache._errors import InexactError
 
 
@@ -103,6 +104,28 @@ class Gradients:
             hooks, saved = self._hooks[-1]
             hooks.update(saved)
             self._hooks.pop()
+
+
+def skip_hooks_without_a_gradient(leaf: Tensor) -> None:
+    """In the running backward pass, let this leaf's hooks run only if it gets a gradient.
+
+    Autograd runs them for any input of a custom function, even if that returns None for it.
+    """
+    tables, arrived = [(table, dict(table)) for table in leaf_hook_tables(leaf)], list[bool]()
+
+    def guarded(hook: Any, value: Tensor | None) -> Any:
+        return None if value is None or (value is leaf and not any(arrived)) else hook(value)
+
+    def restore() -> None:
+        handle.remove()
+        for table, hooks in tables:
+            table.update({key: hook for key, hook in hooks.items() if key in table})
+
+    if tables:
+        for table, hooks in tables:
+            table.update({key: partial(guarded, hook) for key, hook in hooks.items()})
+        handle = leaf.register_hook(lambda grad: arrived.append(grad is not None))
+        after_backward(restore)
 
 
 @contextmanager

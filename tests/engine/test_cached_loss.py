@@ -230,3 +230,16 @@ def test_a_trainable_input_changed_before_the_backward_pass_is_caught_without_th
         batches[0].add_(1)
     with pytest.raises(GradCacheError, match="was changed between"):
         loss.backward()
+
+
+@pytest.mark.parametrize("has_another_term", [False, True])
+def test_hooks_on_a_weight_run_only_if_it_gets_a_gradient(has_another_term):
+    model, seen = nn.ModuleDict({"used": mlp(), "unused": nn.Linear(2, 2)}), []
+    weight = model.unused.weight
+    weight.register_hook(lambda grad: seen.append(grad.sum().item()))
+    weight.register_post_accumulate_grad_hook(lambda _: seen.append("added"))
+    loss = cached_loss(model, split(data(6, 4), 2), coupled, forward=lambda m, x: m.used(x))
+    (loss + weight.sum() if has_another_term else loss).backward()
+    assert seen == [4, "added"] * has_another_term
+    weight.sum().backward()
+    assert seen == [4, "added"] * (1 + has_another_term)

@@ -2,11 +2,13 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from gradcache import split, step
 from tests.support.auditing import every_way
@@ -101,6 +103,18 @@ def test_a_weight_that_only_skipped_rows_reach_gets_zeros_and_an_unused_one_none
         assert_full_batch(model, x, loss_fn=reading(0, 3))
     assert not model.experts[1][0].weight.grad.any() and model.experts[2][0].weight.grad is None
     assert calls_of_a_later_step(model, lambda: split(x, 2), reading(0, 3)) == 10 + 2 + 1
+
+
+def test_weights_inside_a_reentrant_checkpoint_get_their_zeros_too():
+    def forward(model, x):
+        return checkpoint(partial(routed, model), x.requires_grad_(), use_reentrant=True)
+
+    model = Apply(forward, experts=nn.ModuleList(mlp() for _ in range(3)))
+    x = data(20, 4).index_fill(1, torch.tensor(0), 0)
+    x[10, 0] = 1
+    for _ in range(2):
+        model.zero_grad()
+        assert_full_batch(model, x, loss_fn=reading(0, 3))
 
 
 def test_inputs_that_require_a_gradient_get_zeros():

@@ -16,7 +16,7 @@ LENGTHS = [3, 12, 2, 8, 8, 5, 4, 9]
 
 @pytest.fixture(autouse=True)
 def no_notes(monkeypatch):
-    monkeypatch.setattr(packing, "_unmarked", {})
+    monkeypatch.setattr(packing, "_notes", {})
 
 
 def text():
@@ -115,7 +115,29 @@ def test_a_model_outside_a_step_gives_plain_tensors():
         assert type(pooled(table(), piece)) is torch.Tensor
 
 
-def test_the_loss_of_order_is_noticed_after_a_trip_through_another_process():
-    pieces = pickle.loads(pickle.dumps(each(CHANGES["padded"], split(text(), tokens=24))))
+@pytest.mark.parametrize("size", [None, 2])
+@pytest.mark.parametrize("order", [1, -1])
+def test_features_of_packed_rows_are_refused_beside_them_in_every_step(order, size):
+    teacher, packed = table().requires_grad_(False), split(text(), size, tokens=24)
+    features = [pooled(teacher, piece) for piece in packed]
+    step(mlp(), split(data(4, 4), 2), coupled)
+    models, streams = (table(), nn.Identity())[::order], (packed, features)[::order]
     with pytest.raises(GradCacheError, match="order is lost"):
-        step(table(), pieces, coupled, forward=pooled)
+        step(models, streams, torch.dist, forward=(pooled, None)[::order])
+
+
+def test_rows_that_were_put_back_in_order_are_taken_as_the_message_says():
+    batch = text()
+    pieces = split((batch, torch.arange(8)), tokens=24)
+    places, firsts = (torch.cat(x) for x in zip(*((i, b["input_ids"][:, 0]) for b, i in pieces), strict=True))
+    ids = firsts[places.argsort()]
+    with pytest.raises(GradCacheError, match="as_subclass"):
+        step(table(), split(ids, 2), coupled)
+    stream = split(ids.as_subclass(torch.Tensor), 2)
+    assert_matches(table(), stream, coupled, lambda twin: coupled(twin(batch["input_ids"][:, 0])))
+
+
+def test_what_is_computed_from_packed_tensors_is_saved_as_a_plain_tensor(tmp_path):
+    lengths = split(text(), tokens=24)[0]["attention_mask"].sum(1)
+    torch.save(lengths, tmp_path / "lengths.pt")
+    assert torch.load(tmp_path / "lengths.pt", weights_only=True).tolist() == lengths.tolist()
