@@ -75,7 +75,8 @@ def gradient_fault(
         return f"{message} {messages.END} {messages.ON_PURPOSE}"
     is_shared = all(findings.layouts[name][0].is_shared for name in names)
     is_telling = left.any() and right.any() and not all(is_blank(x, [trial]) for x in names)
-    return "" if is_shared or is_telling else None
+    # What is not linear is rarely a sum, so it is tried on more samples.
+    return "" if is_linear and (is_shared or is_telling) else None
 
 
 def _tell_sum_from_constant(

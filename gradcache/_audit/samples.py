@@ -271,7 +271,8 @@ def readings(batches: Sequence[MicroBatch], is_known: bool) -> Iterator[Source]:
         if has_lists or _has_one_leading_size(batches[0], batches[:2][-1]):
             yield Rows(batches, has_lists=has_lists)
         yield Concatenated(batches)
-        yield Rows(batches, dim=1)
+        if not has_lists:
+            yield Rows(batches, dim=1)
 
 
 def _has_one_leading_size(first: MicroBatch, second: MicroBatch) -> bool:
