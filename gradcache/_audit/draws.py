@@ -75,7 +75,9 @@ class FixedDraws(TorchFunctionMode):
             return func(*args, **{**kwargs, "dropout_p": 0.0})
         if name in _RECURRENT:  # Its only argument of this type is the probability.
             return func(*(0.0 if type(arg) is float else arg for arg in args), **kwargs)
-        if (fix := _FIXES.get(name)) is None:
+        # A generator that the call has seeded for itself gives the same numbers every time.
+        is_seeded = (own := kwargs.get("generator")) is not None and not self._random.tracks(own)
+        if is_seeded or (fix := _FIXES.get(name)) is None:
             return func(*args, **kwargs)
         self._count()
         # The real call gives the result its shape, dtype and device. Its draw is taken back, so

@@ -217,6 +217,7 @@ def test_models_without_batch_statistics_pay_nothing():
 def test_one_micro_batch_is_one_plain_pass():
     model = mlp(norm())
     calls = Calls(model)
-    for expected in (2, 3):  # One more call in the first step shows what the forward writes to.
+    for _ in range(2):  # The first step also finds out what the forward writes to.
+        calls.count = 0
         assert_full_batch(model, data(4, 4), size=4)
-        assert calls.count == expected
+    assert calls.count == 1

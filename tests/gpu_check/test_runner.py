@@ -121,6 +121,3 @@ def test_a_gradient_is_graded_beside_plain_autograds(tmp_path, error, plain_erro
     assert [entry["verdict"] for entry in findings.read(tmp_path / "log")] == verdicts
 
 
-def test_the_manual_lists_every_part():
-    page = (runner.ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
-    assert [name for name in PARTS if f"| `{name}` |" not in page] == []

@@ -49,7 +49,7 @@ except RuntimeError:
 
 @pytest.mark.slow
 def test_when_a_rank_is_killed_the_others_fail_and_leave_no_files(tmp_path):
-    store = tmp_path / "store"
+    store = tmp_path / "offload"
     codes, logs = world.launch(["-c", KILLED, tmp_path, store], 3, tmp_path, timeout=150)
     assert codes == [3, -signal.SIGKILL, 3], logs
     assert "store: True" in logs[1] and logs[0].split()[-1] == "True"
