@@ -8,9 +8,8 @@ import copy
 import os
 import warnings
 from itertools import product
-
 from unittest import mock
-from gradcache._memory.kept_graphs import KeptGraphs
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +17,7 @@ from timm.layers import EvoNorm2dB0
 from torch import nn
 
 from gradcache import GradCacheError, GradCacheWarning, _tree, split, step
+from gradcache._memory.kept_graphs import KeptGraphs
 from tests.audit.architectures import ARCHITECTURES, Program, from_timm, torch_transformer
 
 pytestmark = pytest.mark.slow

@@ -1,17 +1,24 @@
 """Faults that show only at the real size, in one branch, below 16-bit rounding, or late."""
 
 import random
-
-import numpy as np
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from gradcache import GradCacheError, split, step
 from tests.support.auditing import assert_trains_alike, refused, two_ways
-from tests.support.reference import assert_full_batch, Apply, Calls, assert_in_order, coupled, data, mlp
+from tests.support.reference import (
+    Apply,
+    Calls,
+    assert_full_batch,
+    assert_in_order,
+    coupled,
+    data,
+    mlp,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 

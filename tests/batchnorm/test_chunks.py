@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcache import split, step
-from gradcache._memory.store import OffloadStore
-from gradcache._memory.store import Stored
+from gradcache._memory.store import OffloadStore, Stored
 from tests.benchmarks import rivals
 from tests.support.auditing import unaudited
 from tests.support.models import LAYERS, block, bottlenecks, norm

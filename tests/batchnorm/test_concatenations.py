@@ -64,4 +64,6 @@ def test_the_stored_tensors_grow_with_the_width_and_not_with_the_depth(forward):
     model, x = dense(forward, depth=16, width=32), data(64, 2, 8, 8)
     step(model, split(x, 2), coupled)
     widest = 64 * (32 + 2 * 16) * 8 * 8 * x.element_size()
-    assert peak_bytes(lambda: step(model, split(x, 2), coupled)) < 6 * widest  # Apart, over 13 times.
+    assert (
+        peak_bytes(lambda: step(model, split(x, 2), coupled)) < 6 * widest
+    )  # Apart, over 13 times.

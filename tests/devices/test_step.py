@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import gradcache
-from gradcache._errors import InexactError, NonFiniteError
 from gradcache import _cudagraphs
+from gradcache._errors import InexactError, NonFiniteError
 from tests.support import routes
 from tests.support.card import DEVICE, assert_in_order, assert_step, copy_to_host, unchanged
 from tests.support.reference import Apply, assert_close, assert_same, coupled, data, mlp

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
-from gradcache import split, step
-from gradcache import _cudagraphs
+from gradcache import _cudagraphs, split, step
 from tests.support.auditing import unaudited
 from tests.support.reference import (
     Apply,

@@ -119,5 +119,3 @@ def test_another_file_is_not_overwritten(tmp_path):
 def test_a_gradient_is_graded_beside_plain_autograds(tmp_path, error, plain_error, verdicts):
     grading.grade(findings.Findings(tmp_path / "log"), "A case", error, plain_error, "bf16")
     assert [entry["verdict"] for entry in findings.read(tmp_path / "log")] == verdicts
-
-

@@ -1,7 +1,5 @@
 """Whatever is done to packed micro-batches, their rows never reach the loss in another order."""
 
-import pickle
-
 import pytest
 import torch
 from torch import nn
@@ -129,7 +127,9 @@ def test_features_of_packed_rows_are_refused_beside_them_in_every_step(order, si
 def test_rows_that_were_put_back_in_order_are_taken_as_the_message_says():
     batch = text()
     pieces = split((batch, torch.arange(8)), tokens=24)
-    places, firsts = (torch.cat(x) for x in zip(*((i, b["input_ids"][:, 0]) for b, i in pieces), strict=True))
+    places, firsts = (
+        torch.cat(x) for x in zip(*((i, b["input_ids"][:, 0]) for b, i in pieces), strict=True)
+    )
     ids = firsts[places.argsort()]
     with pytest.raises(GradCacheError, match="as_subclass"):
         step(table(), split(ids, 2), coupled)

@@ -1,13 +1,10 @@
 import errno
 import gc
-import os
 import random
-import stat
 import subprocess
 import sys
 import tempfile
 import weakref
-from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +15,6 @@ import torch
 from gradcache._errors import StorageError, UsageError
 from gradcache._memory import limits
 from gradcache._memory.store import OffloadStore
-from tests.support.measure import peak_bytes
 
 DTYPES = [torch.float64, torch.bfloat16, torch.float16, torch.bool, torch.complex64, torch.int8]
 
@@ -42,16 +38,9 @@ def block(size, value=1):
     return torch.full((size,), value, dtype=torch.uint8)
 
 
-
-
-
-
-
-
 def child(code, directory):
-    start = (
-        "import os, sys, torch\nfrom gradcache._memory.store import OffloadStore\ns = OffloadStore(sys.argv[1])\n"
-    )
+    start = "import os, sys, torch\nfrom gradcache._memory.store import OffloadStore\n"
+    start += "s = OffloadStore(sys.argv[1])\n"
     command = [sys.executable, "-c", start + code, str(directory)]
     return subprocess.run(
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120
@@ -98,18 +87,6 @@ def test_only_small_views_are_copied():
     assert store.put(x[:1], compact=False).load().data_ptr() == x.data_ptr()
 
 
-
-
-
-
-
-
-
-
-
-
-
-
 def test_auto_spills_to_a_file_and_comes_back(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(limits, "memory_budget", lambda: 250)
@@ -132,7 +109,10 @@ def test_closing_frees_everything(store):
 
 
 def test_files_need_no_copy_in_memory(tmp_path):
-    store, x = OffloadStore(tmp_path), torch.randn(2, 8, 16, 16).to(memory_format=torch.channels_last)
+    store, x = (
+        OffloadStore(tmp_path),
+        torch.randn(2, 8, 16, 16).to(memory_format=torch.channels_last),
+    )
     stored = store.put(x)
     with torch.profiler.profile(profile_memory=True) as profile:
         store.put(x).load()
@@ -160,10 +140,6 @@ def test_bad_places_are_refused(tmp_path):
     denied = mock.patch("tempfile.TemporaryFile", side_effect=OSError(errno.EACCES, "Denied"))
     with denied, pytest.raises(UsageError, match=r"Denied.*can write to"):
         OffloadStore(tmp_path)
-
-
-
-
 
 
 @pytest.mark.slow
@@ -209,8 +185,6 @@ print(*(b - a for a, b in zip(before, measure())))
     assert resident < 16 * 2**20 and descriptors <= 96
 
 
-
-
 @pytest.fixture
 def system(monkeypatch, tmp_path):
     """Writes the files of a made-up Linux with 1,024,000 bytes available and a disk of 10,000."""
@@ -254,5 +228,3 @@ def test_room_respects_control_groups(system):
     assert limits.memory_budget() == 400
     system({"cgroup/memory/memory.usage_in_bytes": "900\n"})
     assert limits.memory_budget() == 0
-
-

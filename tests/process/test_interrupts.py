@@ -28,7 +28,7 @@ def as_in_a_terminal():
 
 
 class Interrupt:
-    """Sends SIGINT at the start of the n-th Python call. `places` lists where each call was made from."""
+    """Sends SIGINT at the n-th Python call. `places` lists where each call came from."""
 
     def __init__(self, at=0):
         self.at, self.places = at, []

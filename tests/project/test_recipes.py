@@ -81,8 +81,6 @@ def gradient(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
-
-
 def without_batch_norm(page):
     for layer in page.model.modules():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
@@ -350,10 +348,6 @@ def test_padding_each_micro_batch_on_its_own(norm, is_exact):
     gradcache.step(*arguments, forward=page.embed_audio)
     page.criterion(*page.embed_audio(twin, whole)).backward()
     assert_same(model, twin)
-
-
-
-
 
 
 def test_a_classifier():

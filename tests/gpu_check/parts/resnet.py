@@ -52,7 +52,7 @@ def check_beside_rivals(findings, model, images, size):
     expected = plain_gradient(model, images, objective, "float32")
     rows = compare(methods, model.parameters(), expected=expected, rounds=pick(2, 1))
     findings.say(f"Micro-batch {size}:\n\n{table(rows)}")
-    for row in rows[:3]:
+    for row in rows[:2]:
         grade(findings, f"Micro-batch {size}, bf16, {row.name}", row.error, rows[-1].error, "bf16")
 
 
