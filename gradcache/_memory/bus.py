@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradcache._tensors import is_plain
 
-PINNED_BYTES = 2**26  # With more under way in one direction, the host waits for the oldest copies.
+PINNED_BYTES = 2**25  # With more under way in one direction, the host waits for the oldest copies.
 PINNED_COUNT = 2  # This many of the newest copies may be under way, whatever their size.
 
 

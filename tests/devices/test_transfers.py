@@ -74,7 +74,7 @@ def test_synchronisations_do_not_grow():
         gradcache.step(model, data(2 * count, 4).split(2), coupled)
 
     step(3)  # Warm up.
-    assert waits(partial(step, 3)) == waits(partial(step, 24)) == 2
+    assert waits(partial(step, 3)) == waits(partial(step, 24)) == 3  # NaN, zeros, replay check.
 
 
 def test_a_step_leaves_only_gradients():

@@ -38,6 +38,7 @@ def waits(run):
 def traffic(run):
     """What the stand-in counts during this run."""
     names = "sent", "fetched", "pageable", "unordered", "pinned"
+    torch.cuda.synchronize()  # torch reuses no pinned memory while an older copy is under way.
     before = {name: cuda_stand_in.counter(name).value for name in names}
     run()
     return SimpleNamespace(**{n: cuda_stand_in.counter(n).value - before[n] for n in names})
