@@ -9,6 +9,7 @@ from tests.audit import fuzz
 PROGRAMS = 100  # In each part.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 4 * PROGRAMS, PROGRAMS))
 def test_a_program_is_exact_or_rightly_refused(first):
     results = list(fuzz.run(range(first, first + PROGRAMS)))

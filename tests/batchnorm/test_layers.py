@@ -197,6 +197,7 @@ def test_autocast_is_as_accurate_as_the_full_batch(dtype, options):
     assert_close(ours[2].running_var, full[2].running_var, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer", [nn.Identity(), nn.Dropout(0.3), Apply(lambda m, x: x * random.random())]
 )

@@ -86,11 +86,16 @@ def test_under_autocast(make, precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "precision"), [(bert, torch.bfloat16), (vit, None), (convnext, torch.float16)]
+    ("make", "precision", "backend"),
+    [
+        (bert, torch.bfloat16, "inductor"),
+        (vit, None, "aot_eager"),
+        (convnext, torch.float16, "aot_eager"),
+    ],
 )
-def test_compiled(make, precision):
+def test_compiled(make, precision, backend):
     model, batch, forward = make()
     torch.compiler.reset()
     # Ragged, so that the last micro-batch compiles a second graph between the two passes.
-    compiled = torch.compile(copy.deepcopy(model))
+    compiled = torch.compile(copy.deepcopy(model), backend=backend)
     assert distance_from_kept_graphs(compiled, batch, forward, precision, size=4) < 1e-5

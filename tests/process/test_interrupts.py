@@ -138,6 +138,7 @@ def test_in_the_audit():
     assert_every_interrupt_is_undone(lambda m, b: step(m, b, coupled), False, SHARE or 0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["files", "own traces", "recomputation"])
 @unaudited()
 def test_on_each_route_of_batch_norm(way):

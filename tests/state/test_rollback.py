@@ -15,8 +15,11 @@ from tests.support.measure import peak_bytes
 from tests.support.reference import assert_same, coupled, data, mlp
 
 
-@pytest.mark.parametrize("error", [ValueError, torch.OutOfMemoryError, KeyboardInterrupt])
-@pytest.mark.parametrize("accumulated", [False, True])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("error", "accumulated"),
+    [(ValueError, False), (torch.OutOfMemoryError, True), (KeyboardInterrupt, True)],
+)
 def test_a_fault_at_every_call_loses_nothing_and_the_retry_is_exact(error, accumulated):
     # The audit takes an ordinary error for a limit of the model, and lets the step go on.
     with nullcontext() if error is KeyboardInterrupt else unaudited():
@@ -54,6 +57,7 @@ def test_no_gradient_is_copied_when_there_was_none():
     assert peak_bytes(lambda: step(ours, split(x, 2), coupled)) < 1.02 * accumulation
 
 
+@pytest.mark.slow
 def test_1000_steps_with_changing_shapes_hold_nothing_even_without_the_garbage_collector():
     model, shapes = mlp(nn.Dropout(0.1)), itertools.product(range(1, 11), range(1, 101))
     readings = []

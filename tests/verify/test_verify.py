@@ -185,6 +185,7 @@ DRAWS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize("middle", [[], [nn.BatchNorm1d(6)]])
 def test_draws_outside_eval_modes_reach_neither_hide_a_fault_nor_make_one(draw, middle):
@@ -212,6 +213,7 @@ def redrawn(m, x):
     return x * draw
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [redrawn, lambda m, x: x @ data(6, 6).inverse()])
 def test_a_model_that_cannot_run_on_constant_draws(function):
     assert verify(mlp(Apply(function)), split(data(8, 4), 2), coupled).ok
