@@ -73,7 +73,8 @@ class Audit:
         options, reader = self._options, tower.reader
         collate = reader.collation and reader.collation.collate
         known = options.pools_statistics, options.state, reader.is_in_order, _code_of(collate)
-        return self._records.find(tower.encoder, tower.batches[0], *known, *more)
+        name = self._cache.name  # One model may serve as several towers.
+        return self._records.find(tower.encoder, tower.batches[0], name, *known, *more)
 
     def before_first_pass(self, tower: Tower) -> None:
         """Pack left-padded text again without its padding, if that is shown to change nothing."""

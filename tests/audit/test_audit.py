@@ -251,3 +251,12 @@ def test_on_a_cpu_the_replay_check_is_strict_in_any_precision():
 
     with torch.autocast("cpu", torch.bfloat16), pytest.raises(GradCacheError, match="1e-04"):
         step(model, split(torch.randn(12, 4), 2), coupled, forward=forward)
+
+
+def test_one_model_as_several_towers_is_not_audited_in_every_step():
+    model, streams = mlp(), [split(data(8, 4), size) for size in (2, 4)]
+    calls = Calls(model)
+    for _ in range(2):
+        calls.count = 0
+        step((model, model), streams, lambda a, b: coupled(a * b))
+    assert calls.count == 2 * (4 + 2) - 1

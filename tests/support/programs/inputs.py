@@ -131,9 +131,9 @@ class Inputs:
 
     def actual_pieces(self, samples, size, pieces):
         """For packed text, slices of the sizes that `split` chooses."""
-        if self.stream not in PACKED:
+        if self.stream not in (*PACKED, "tokens with collate"):
             return pieces
-        sizes = map(rows.count, self.micro_batches(samples, size, pieces))
+        sizes = map(rows.count_or_largest, self.micro_batches(samples, size, pieces))
         return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def may_be_views(self, samples, pieces):

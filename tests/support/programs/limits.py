@@ -44,7 +44,7 @@ def has_dead_relu(model, calls):
 def needs_three_micro_batches(model, calls, pieces):
     """Whether the fault depends on the size of a call, and no two micro-batches show it."""
     inputs = model.tower.inputs
-    if inputs.stream in ("tokens with collate", "auto") or inputs.arrangement in STACKING:
+    if inputs.stream == "auto" or inputs.arrangement in STACKING:
         return False  # Which rows a micro-batch holds is not known here.
 
     def hides(layer, x):
@@ -60,8 +60,8 @@ def needs_three_micro_batches(model, calls, pieces):
 
 def listed_limit(program, models, calls, pieces):
     """The limit that hides a faulty layer from the audit, or "" if none does."""
-    for tower, model, cuts in zip(program.towers, models, pieces, strict=True):
-        if any(name in layers.WRONG for name in tower.layers) and has_dead_relu(model, calls):
+    for model, cuts in zip(models, pieces, strict=True):
+        if not program.is_right and has_dead_relu(model, calls):
             return "A dead ReLU hides the fault."
         if needs_three_micro_batches(model, calls, cuts):
             return "No two micro-batches together show the fault."
