@@ -156,6 +156,10 @@ def _arithmetic(op: Op) -> int:
     return 2 * op.results[0].shape.numel() * op.args[1].shape[1:].numel()
 
 
+def _is_pointwise(op: Op) -> bool:
+    return len(op.args) > 1 and op.args[1].shape[2:].numel() == 1
+
+
 def _skippable(ops: list[Op]) -> set[Op]:
     """The products whose results leave the segment without passing through anything non-linear."""
     needed: set[Memory] = set()
@@ -247,6 +251,7 @@ class CheckpointPlan:
         trainable = [n for n, each in enumerate(segments) if each.is_trainable and is_training]
         self._wanted = {v: n for n in trainable for v in self.forward[n].loads}  # And until when.
         held = {v for v, last in self._wanted.items() if v.segment // spacing < last // spacing}
+        held -= self._bottlenecks()
         for each in self.forward:
             each.merges = [x for v in each.stores if v in held for x in segments.insides.get(v, ())]
         self.backward: list[list[Pass]] = [[] for _ in segments]
@@ -264,6 +269,21 @@ class CheckpointPlan:
             if is_cheap and _bytes(segment.exports) > 2 * _bytes(segment.reads):
                 chosen.add(index)
         return chosen
+
+    def _bottlenecks(self) -> set[Symbol]:
+        """What a DenseNet's layers make of their shared input with one cheap, narrowing product.
+
+        It outweighs that input several times, so it is recomputed (Pleiss et al., 2017).
+        """
+        shared = {inside.part for found in self.segments.insides.values() for inside in found}
+        return {
+            value
+            for segment in self.segments
+            if len(segment.reads) == len(segment.exports) == 1 and segment.reads[0] in shared
+            if all(_is_pointwise(op) for op in segment.ops if op.func in PRODUCTS)
+            for value in segment.exports
+            if value not in shared and value not in self.segments.insides
+        }
 
     def _route(
         self, values: Iterable[Symbol], held: Container[Symbol]

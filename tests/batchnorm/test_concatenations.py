@@ -45,7 +45,8 @@ def repeated_and_empty(model, x):
 
 def dense(forward, depth=3, width=3):
     def layer(channels):
-        return nn.Sequential(nn.BatchNorm2d(channels), nn.Tanh(), nn.Conv2d(channels, 2, 1))
+        bottleneck = nn.BatchNorm2d(channels), nn.Tanh(), nn.Conv2d(channels, width, 1)
+        return nn.Sequential(*bottleneck, nn.BatchNorm2d(width), nn.Conv2d(width, 2, 3, padding=1))
 
     layers = nn.ModuleList(layer(width + 2 * index) for index in range(depth))
     last = nn.BatchNorm2d(width + 2 * depth), nn.Tanh(), nn.AdaptiveAvgPool2d(1)
@@ -66,4 +67,4 @@ def test_the_stored_tensors_grow_with_the_width_and_not_with_the_depth(forward):
     widest = 64 * (32 + 2 * 16) * 8 * 8 * x.element_size()
     assert (
         peak_bytes(lambda: step(model, split(x, 2), coupled)) < 6 * widest
-    )  # Apart, over 13 times.
+    )  # Apart, over 20 times.

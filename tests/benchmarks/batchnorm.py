@@ -198,7 +198,7 @@ def awkward_models(rounds):
     return markdown([*header, "Peak with files"], found)
 
 
-def densenet(rounds, count=16):
+def densenet(rounds, count=32):
     """Each method runs once under the memory profiler, and `rounds` times without it."""
     from monai.networks.nets import DenseNet121
 
