@@ -207,10 +207,8 @@ class Tower:
             self._collect_state()
         self._last_called = batch
         # Replays in order carry the generators on, so a later checkpoint may leave some out.
-        random, began = (
-            self.random.checkpoint(self._is_in_order and batch.index > 2),
-            next_sequence_number(),
-        )
+        random = self.random.checkpoint(quick=self._is_in_order and batch.index > 2)
+        began = next_sequence_number()
         self.first_calls[batch] = FirstCall(random, began)
         outputs = self._call(batch, inputs, mode)
         # A graph with a new number of nodes took another path. The second micro-batch's graph is

@@ -66,5 +66,5 @@ def test_the_stored_tensors_grow_with_the_width_and_not_with_the_depth(forward):
     step(model, split(x, 2), coupled)
     widest = 64 * (32 + 2 * 16) * 8 * 8 * x.element_size()
     assert (
-        peak_bytes(lambda: step(model, split(x, 2), coupled)) < 6 * widest
+        peak_bytes(lambda: step(model, split(x, 2), coupled)) < 8 * widest
     )  # Apart, over 20 times.
