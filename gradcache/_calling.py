@@ -95,7 +95,7 @@ def _call(function: Callable[..., Any], value: Any, problem: str, recipe: str) -
     kwargs: Any = {}
     if type(value) in (tuple, list, Parts):
         args = value
-    elif isinstance(value, Mapping):
+    elif type(value) is not Tensor and isinstance(value, Mapping):
         kwargs = value
     else:
         args = (value,)

@@ -107,6 +107,8 @@ class Randomness:
 
     def rewind(self, state: RandomState) -> None:
         """Set only the generators that were seen moving: the quick way between micro-batches."""
+        if not state:
+            return
         for index in range(len(state)) if self.reseeds_cudnn else self._moved - self.spared:
             if index < len(state) and index not in self.spared and (entry := state[index]):
                 self._sources[index].set(b"".join(entry))

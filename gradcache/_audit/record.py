@@ -23,6 +23,7 @@ from gradcache._tree import Node
 _MOST_RECORDS = 32  # For each model. The one that was used least recently goes first.
 _MOST_ROUTES = 8  # Strings that take more values than this are data, and share one record.
 _SECOND_AUDIT = 10  # By this step, layers that started near zero no longer hide anything.
+_LEAST_INTERVAL = 20  # Steps. For a tiny model, an audit takes far longer than its calls.
 _CALLS_FOR_ONE = 125  # The calls of the steps that pay for one call of an audit.
 
 
@@ -37,6 +38,7 @@ class Record:
     needs_all_pairs: bool = False  # Whether some micro-batch has moved the state unexpectedly.
     steps: int = 0
     audits: int = 0
+    audited_at: int = 0  # The number of steps before the last audit.
     debt: int = 0  # The calls that steps must make before the next audit.
     routes: dict[tuple[str, ...], "Record"] = field(default_factory=dict)
 
@@ -48,7 +50,8 @@ class Record:
 
     @property
     def is_due(self) -> bool:
-        return self.findings is None or self.debt <= 0 or self.steps == _SECOND_AUDIT
+        is_paid_for = self.debt <= 0 and self.steps >= self.audited_at + _LEAST_INTERVAL
+        return self.findings is None or is_paid_for or self.steps == _SECOND_AUDIT
 
     def untried(self, batches: Sequence[MicroBatch]) -> Iterator[tuple[Hashable, int, Pair]]:
         """What these micro-batches have more of than any that were audited, and a pair to try."""
@@ -81,6 +84,7 @@ class Record:
         """Add these findings to what earlier samples have shown."""
         old, self.findings = self.findings, findings
         self.debt, self.audits = max(self.debt, 0) + _CALLS_FOR_ONE * cost, self.audits + 1
+        self.audited_at = self.steps
         if len(self.tried) > _MOST_RECORDS:
             self.tried.clear()
         if old is None:

@@ -67,7 +67,7 @@ class Cache:
         if self._count == 0:
             self._begin(outputs)
         items = self.named(outputs)
-        for name, problem in list(self._differences(outputs, items)):
+        for name, problem in self._differences(outputs, items):
             self.give_up_on(name, self._varies(problem))
         for name, cached in list(self.tensors.items()):
             try:
@@ -102,25 +102,29 @@ class Cache:
                     self._constants[name] = Constant(item, is_kept=is_cheap)
 
     def named(self, outputs: Flat) -> dict[str, Any]:
+        if outputs.structure is None:
+            return {self.name: outputs.items[0]}
         if outputs.structure != self._structure:
             return by_name(outputs, self.name)
         return dict(zip(self._names, outputs.items, strict=True))
 
     def _differences(
         self, outputs: Flat, items: Mapping[str, Any], with_objects: bool = True
-    ) -> Iterator[tuple[str, str]]:
+    ) -> list[tuple[str, str]]:
         """Where and how an output differs from the first, in anything but its tensors' values."""
+        found = []
         if outputs.structure != self._structure:
             for name, how in differences(outputs.structure, self._structure, self.name):
                 if not self._is_placeholder(name):
-                    yield name, f"the structure is {how}"
+                    found.append((name, f"the structure is {how}"))
         for name in self.tensors:
             if name in items and not isinstance(items[name], Tensor):
-                yield name, f"{name} is a {type(items[name]).__name__}, not a tensor"
+                found.append((name, f"{name} is a {type(items[name]).__name__}, not a tensor"))
         for name, constant in self._constants.items():
             is_compared = name in items and (with_objects or constant.is_plain)
             if is_compared and (problem := constant.difference(items[name])):
-                yield name, f"{name} {problem}"
+                found.append((name, f"{name} {problem}"))
+        return found
 
     def _varies(self, problem: str) -> UsageError:
         return UsageError(
@@ -223,7 +227,7 @@ class Cache:
     def agrees(self, index: int, outputs: Flat) -> bool:
         """Whether all of a call's outputs are the cached ones. This waits for the device."""
         items, check = self.named(outputs), ReplayCheck(self._check.precision, is_enabled=True)
-        if any(self._differences(outputs, items)):
+        if self._differences(outputs, items):
             return False
         try:
             for name, cached in self.tensors.items():

@@ -49,6 +49,8 @@ class CachedOutput:
             size = first.numel()
         self._block = first.new_empty((size,), requires_grad=False)
         self._ends = [0]
+        # Views for the pieces, for as long as all are like the first. One call makes them quickest.
+        self._views = self._block.view(-1, *first.shape).unbind() if size else ()
         self._slices: Sequence[Tensor] = ()
 
     def add(self, output: Tensor) -> None:
@@ -62,13 +64,17 @@ class CachedOutput:
         if end > self._block.numel():
             size = max(end, used * 3 // 2 if end > self._expected_size else self._expected_size)
             old, self._block = self._block, self._block.new_empty((size,))
-            self._block[:used] = old[:used]
+            self._block[:used], self._views = old[:used], ()
+        if index and shape != self.shapes[0]:
+            self._views = ()
         self.shapes.append(shape)
         self._ends.append(end)
         values = output.detach()
         self.piece(index).copy_(values if type(values) is Tensor else without_metadata(values))
 
     def piece(self, index: int) -> Tensor:
+        if self._views:
+            return self._views[index]
         shape = self.shapes[index]
         return self._block.as_strided(shape, _strides(shape), self._ends[index])
 

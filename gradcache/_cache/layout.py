@@ -51,7 +51,8 @@ class Layout:
         if self.kind == "rows" and self.dim >= len(first):
             return 0
         free = {self.dim, self.dim if self.is_flat else int(not self.dim)}
-        for index, shape in enumerate(shapes):
+        is_uniform = not self.is_flat and shapes.count(first) == len(shapes)
+        for index, shape in enumerate(shapes[:1] if is_uniform else shapes):
             if shape != first and (
                 self.kind != "rows"
                 or len(shape) != len(first)
@@ -100,6 +101,8 @@ class Layout:
         rows = self._as_rows(joined, sum(counts))
         if (order := self._row_order(counts)) is not None:
             rows = rows[order.argsort().to(rows.device, non_blocking=True)]
+        if not (self.dim or self.is_flat) and {x[1:] for x in set(shapes)} == {rows.shape[1:]}:
+            return rows.split(counts)
         parts = zip(rows.split(counts), sizes, strict=True)
         return [self._from_rows(self._own_part(part, width)) for part, (_, width) in parts]
 

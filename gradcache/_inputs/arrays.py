@@ -56,7 +56,8 @@ def cut(value: Any, sizes: Sequence[int], order: list[int] | None) -> list[Any]:
         return [rows.narrow_copy(0, span.start, len(span)) for span in spans(sizes)]
     pieces = rows[: sum(sizes)] if sum(sizes) < len(rows) else rows
     # `split` makes one autograd node, where slicing would make one for each piece.
-    return [subclasses.rewrap(piece, value) for piece in pieces.split(list(sizes))]
+    parts = pieces.split(list(sizes))
+    return list(parts) if type(value) is Tensor else [subclasses.rewrap(x, value) for x in parts]
 
 
 def take(value: Any, indices: list[int], dim: int = 0) -> Any:

@@ -176,7 +176,8 @@ class Reader:
         return present
 
     def _read_next(self, put_away: bool) -> bool:
-        handle_interrupt()
+        if put_away:
+            handle_interrupt()
         if self._unread is None:
             source, collation = iterate(self._source)
             self.collation = self.collation or collation
