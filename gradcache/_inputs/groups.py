@@ -22,7 +22,7 @@ from gradcache._inputs.loaders import (
 )
 from gradcache._inputs.splitting import MicroBatches, can_iterate, require_positive
 from gradcache._memory import limits
-from gradcache._memory.files import Files, about_to_use
+from gradcache._memory.files import Files
 
 T = TypeVar("T")
 
@@ -116,7 +116,7 @@ class _Groups(Generic[T]):
     def _in_files(self, members: list[T], size: int) -> list[T]:
         if size + _LEFT_FREE > limits.disk_budget(self._files.directory or tempfile.gettempdir()):
             return members
-        about_to_use(size)
+        self._files.about_to_take_over(size)
         moved: dict[int, Tensor] = {}
         for tensors in _movable(members):
             storage = tensors[0].untyped_storage()

@@ -38,7 +38,7 @@ class Files:
     def __init__(self, directory: str | None = None) -> None:
         self.directory = directory
         self._latest: Callable[[], _File | None] = lambda: None
-        self._untrimmed = 0  # The bytes that it has handed out since the heap was last trimmed.
+        self._untrimmed = 0  # The bytes that it has taken over since the heap was last trimmed.
 
     def move_to(self, directory: str) -> None:
         if directory != self.directory:
@@ -47,12 +47,16 @@ class Files:
     def size(self) -> int:
         return sum(len(file) for file in list(_open) if file.owner is self)
 
-    def allocate(self, size: int) -> Tensor:
-        """This many bytes. If the disk cannot take them, it raises an OSError."""
+    def about_to_take_over(self, size: int) -> None:
+        """For a tensor that is freed once it is in a file. The heap may keep a little of those."""
+        about_to_use(size)
         self._untrimmed += size
         if self._untrimmed >= max(_MOST_RESIDENT, self.size() // 128):  # A trim walks all the heap.
             self._untrimmed = 0
             trim_heap()
+
+    def allocate(self, size: int) -> Tensor:
+        """This many bytes. If the disk cannot take them, it raises an OSError."""
         file = self._latest()
         if file is None or file.used + size > len(file):
             shared = max(_SMALLEST_FILE, self.size() // _GROWTH)

@@ -205,7 +205,7 @@ class OffloadStore:
         if not host.numel() or self._held - stored._charge + size <= self._memory_budget:
             stored._hold(host.clone() if copy else host, size)
         else:
-            about_to_use(host.nbytes)
+            self._files.about_to_take_over(host.nbytes)
             stored._hold(self._in_a_file(torch.empty_like(host, device="meta")).copy_(host))
 
     def _in_a_file(self, form: Tensor) -> Tensor:
