@@ -86,7 +86,10 @@ def fit_output(name: str, trials: Sequence[Trial], rounding: float) -> Fit | Non
     for layout in (layout for trial in trials for layout in _candidates(name, trial)):
         if layout not in errors and all(has_shapes_for(layout, name, trial) for trial in trials):
             errors[layout] = [_error(layout, name, trial) for trial in trials]
-            if is_feature and layout.kind == "rows" and max(errors[layout]) <= rounding / 100:
+            is_found = (
+                is_feature and layout.kind == "rows" and max(errors[layout]) <= rounding / 100
+            )
+            if is_found and any(_has_distinct_rows(x.outputs(name)[0], layout) for x in trials):
                 break  # Real numbers do not fit in two ways.
     if not errors:
         return None
@@ -95,6 +98,12 @@ def fit_output(name: str, trials: Sequence[Trial], rounding: float) -> Fit | Non
     fits = [x for x in errors if max(errors[x]) <= 2 * least + rounding]
     fits = [_with_facts(x, name, trials) for x in fits if x.dim == fits[0].dim]
     return Fit(fits, least, trials[errors[best].index(least)])
+
+
+def _has_distinct_rows(whole: Tensor, layout: Layout) -> bool:
+    rows = whole.movedim(layout.dim, 0)
+    sums = rows.reshape(len(rows), rows.shape[1:].numel()).abs().sum(1).sort().values
+    return bool((sums.diff() > 1e-6 * sums[1:]).all())
 
 
 def is_blank(name: str, trials: Sequence[Trial]) -> bool:

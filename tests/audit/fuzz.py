@@ -98,7 +98,7 @@ def cached_step(program, models, streams, directory, before):
         options["offload"] = directory
     if "forward" in options:
         options["forward"] = call
-    arguments = (tuple(models), streams) if len(models) > 1 else (models[0], streams[0])
+    arguments = (tuple(models), tuple(streams)) if len(models) > 1 else (models[0], streams[0])
     if program.entry == "cached_loss":
         with autocast(program.precision == "autocast"):
             loss = gradcache.cached_loss(*arguments, program.loss, **options)

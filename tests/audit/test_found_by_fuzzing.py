@@ -230,3 +230,12 @@ def test_slight_mixing_beside_infinities_and_chosen_rows():
     mixer = tower(inputs, layers, ["rows", "mask of infinities", "chosen rows"])
     samples = spelled([3, 4], [3, 6], [3], [3, 2], [3, 4, 6], [3, 4], labels=[2, 2, 0, 0, 0, 1])
     assert_exact_or_refused([mixer], Step(6, 3, samples=[samples]))
+
+
+def test_stacked_views_whose_rows_repeat_in_the_audit():
+    """The first two samples' views are (a, b) and (b, c), which also fit unstacked."""
+    a, b, *rest = torch.randn(8, 1, 3, **DOUBLE)
+    left, right = torch.cat([a, b, *rest[:2]]), torch.cat([b, *rest[2:5]])
+    model = Apply(lambda x, f: (f(torch.cat(x.unbind(1))),), linear(3))
+    whole = torch.stack([left, right], 1)
+    assert_exact(model, whole, split(whole, 1))
