@@ -37,7 +37,8 @@ class Block:
         shape = count, *like.shape
         form = torch.empty_strided(shape, (size, *strides), dtype=like.dtype, device="meta")
         is_whole = first.shape == shape and first.stride() == form.stride()
-        if is_whole and first.untyped_storage().nbytes() == form.nbytes:  # It needs no copy.
+        is_whole &= first.untyped_storage().nbytes() == form.nbytes
+        if is_whole and (store.is_automatic or count == 1):  # In memory, it needs no copy.
             self._home = store.put(first, may_stay=True)
             self._is_borrowed = self._home._content is first
         else:

@@ -105,7 +105,7 @@ class OffloadStore:
         """Keep a detached tensor, to which nobody writes from now on.
 
         With `compact`, a small view is copied, so that it does not keep a large storage alive.
-        With `may_stay`, the tensor stays on its device if the offload store has room there.
+        With `may_stay`, the tensor stays on its device if the store has room there.
         """
         stored = self._new()
         if not is_plain(tensor):
