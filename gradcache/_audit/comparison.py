@@ -263,6 +263,7 @@ class Comparison:
         sentences = {
             f"{finding}.": True,
             messages.ALSO_STATE.format(names=names): names and probe.options.state == "exact",
+            messages.ALSO_ATTRIBUTE: is_vague and whole.changes_attributes,
             messages.ALSO_PADDING: is_vague and is_padded,
             messages.ALSO_DRAWS: is_vague and probe.has_drawn,
             advice: True,

@@ -96,6 +96,10 @@ ALSO_STATE = (
     "The forward also changes {names}. If it reads that state afterwards, update it in `loss_fn`, "
     'or pass state="micro" to let it advance once for each micro-batch.'
 )
+ALSO_ATTRIBUTE = (
+    "The forward also sets an attribute of a module. If it reads that later, as it would a call "
+    'counter, keep it in a registered buffer and pass state="micro".'
+)
 ALSO_DRAWS = (
     "The forward also draws random numbers. If it picks rows at random, as mixup or drop path by a "
     "subset of the rows does, draw a mask for each sample instead, as timm's DropPath does, or mix "

@@ -220,5 +220,6 @@ def test_one_micro_batch_is_one_plain_pass():
     calls = Calls(model)
     for _ in range(2):  # The first step also finds out what the forward writes to.
         calls.count = 0
+        model.zero_grad()
         assert_full_batch(model, data(4, 4), size=4)
     assert calls.count == 1
