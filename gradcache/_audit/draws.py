@@ -32,9 +32,11 @@ class FixedDraws(TorchFunctionMode):
     `unheld`, and the array that it makes is replaced by its first element.
     """
 
-    def __init__(self, random: Randomness, generators: Sequence[Any], level: float = USUAL) -> None:
+    def __init__(
+        self, random: Randomness, generators: Sequence[Any], level: float, seeds_move: bool
+    ) -> None:
         super().__init__()
-        self._random, self._level = random, level
+        self._random, self._level, self._seeds_move = random, level, seeds_move
         self._held = [_HeldGenerator(generator, level) for generator in generators]
         self.draws, self._awaits_array = 0, False
         self.unheld: list[bytes] = []  # A generator's state after each run that was not constant.
@@ -75,9 +77,10 @@ class FixedDraws(TorchFunctionMode):
             return func(*args, **{**kwargs, "dropout_p": 0.0})
         if name in _RECURRENT:  # Its only argument of this type is the probability.
             return func(*(0.0 if type(arg) is float else arg for arg in args), **kwargs)
-        # A generator that the call has seeded for itself gives the same numbers every time.
+        # A generator that the call has seeded for itself gives the same numbers every time, unless
+        # its seed may come from state that moves with each micro-batch.
         is_seeded = (own := kwargs.get("generator")) is not None and not self._random.tracks(own)
-        if is_seeded or (fix := _FIXES.get(name)) is None:
+        if (is_seeded and not self._seeds_move) or (fix := _FIXES.get(name)) is None:
             return func(*args, **kwargs)
         self._count()
         # The real call gives the result its shape, dtype and device. Its draw is taken back, so

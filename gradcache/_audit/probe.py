@@ -184,7 +184,9 @@ class Probe:
 
     def _call(self, before: Snapshot, make: Make, grads: Mapping[str, Tensor] | None) -> Result:
         random, tower = self.state.random, self.tower
-        draws = None if self.level is None else FixedDraws(random, self._generators(), self.level)
+        draws = None
+        if self.level is not None:
+            draws = FixedDraws(random, self._generators(), self.level, bool(self._held))
         with draws or nullcontext():  # A collator may draw too.
             batch = make()
         mode, written = self._mode(before, draws)
