@@ -137,10 +137,13 @@ class OutputCheck:
         losses = [loss] if loss is not None and self._must_be_finite else []
         found = fetch([*self._faults, *(~loss.isfinite().all() for loss in losses)])
         if any(found[len(self._shared) :]):
+            is_padded = any(cached.layout.is_placeholder for cached in self._tensors)
             raise NonFiniteError(
                 next(self._non_finite(), None)
                 or f"The loss is {losses[0].item()}, although the latents are finite. Look in the "
                 "loss for a division by zero, a logarithm of zero or an overflow."
+                + " Padded tokens are zeros here, so use `F.normalize` or mask them first."
+                * is_padded
             )
         for cached in (c for c, varies in zip(self._shared, found, strict=False) if varies):
             raise cached.not_shared()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from gradcache._compat import BatchNorm, buffers_of, contents_of
+from gradcache._compat import BatchNorm, buffer_table, buffers_of, contents_of
 from gradcache._random import is_generator
 
 _DEPTH = 3  # Attribute, item or variable lookups away from a module or a given callable.
@@ -55,7 +55,8 @@ class Reachable:
     @property
     def tables(self) -> list[Any]:
         """The dictionaries and lists in which a forward or a hook could leave a value."""
-        return [*map(vars, self.modules), *self.containers, *self.namespaces]
+        own = (table for module in self.modules for table in (vars(module), buffer_table(module)))
+        return [*own, *self.containers, *self.namespaces]
 
     def variables(self) -> dict[str, Any]:
         """The present values of the global and nonlocal variables that its code names."""

@@ -9,7 +9,7 @@ the experiment runs and on which micro-batches, and applies what is on `record`.
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
@@ -255,6 +255,9 @@ class Audit:
             record.forget()  # The model has changed in a way that its objects do not show.
         if record.findings is None or not tower.reader.is_in_memory:
             self._audit_if_due(tower, batches)
+        if not record.steps and record.findings and record.findings.has_choices and batches[2:]:
+            # A capacity or a codebook may happen to fit on one pair of micro-batches.
+            self._examine(tower, list(pairwise([*batches[1 : _MOST_RETRIALS + 1], batches[0]])))
         for attempt in range(_MOST_RETRIALS):
             assert record.findings is not None
             pairs: list[Pair] = []

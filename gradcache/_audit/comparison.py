@@ -42,6 +42,7 @@ class Findings:
     error: float = 0.0  # The largest distance that passed for rounding.
     untrims: bool = False
     mixes: bool = False  # Whether a sample was seen to affect another's output.
+    has_choices: bool = False  # Whether the data decide what it does, as in a top-k or a mask.
     is_repeatable: bool = False  # Whether two equal calls gave equal bits.
     is_linear: bool | None = None  # Whether its backward pass is, if that was measured.
     is_random: bool = False  # Whether some fault may be due to draws that could not be held.
@@ -87,6 +88,8 @@ class Comparison:
             self._compare_batch_norm(trial)
         if is_exact:
             self._compare_state()
+        rows = (fits[0].per_sample for fits in found.layouts.values() if fits[0].kind == "rows")
+        found.has_choices = self._has_choices or any(x is None or x % 1 for x in rows)
         return found
 
     def _is_rounding(self, error: float, limit: float | None = None) -> bool:
@@ -181,7 +184,11 @@ class Comparison:
         for name in [name for name, layout in layouts.items() if layout.is_placeholder]:
             whole = trial.whole.outputs[name]
             is_feature = whole.is_floating_point() or whole.is_complex()
-            if not (is_feature and whole.shape[: 1 if layouts[name].is_flat else 2] in masks):
+            is_flat = layouts[name].is_flat
+            has_mask = (
+                len(whole) in map(torch.Size.numel, masks) if is_flat else whole.shape[:2] in masks
+            )
+            if not (is_feature and has_mask):
                 self._fault(name, messages.PADDING, trial)
 
     def _compare_batch_norm(self, trial: Trial) -> None:

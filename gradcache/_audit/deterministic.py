@@ -149,6 +149,8 @@ class DeterministicMode(TorchFunctionMode):
         """With a mean of zero and one fixed variance, so that no sample affects another."""
         x = call.input
         self.seen.running.update(map(storage_key, call.running))
+        for running in call.running:  # They move, so that state which follows them is seen to.
+            running.data.add_(0.25)
         owners = (id(base(t)) for t in (call.running_mean, call.weight) if t is not None)
         layer = next((self._owned[owner] for owner in owners if owner in self._owned), None)
         if x.numel() == 0:

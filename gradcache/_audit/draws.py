@@ -33,7 +33,11 @@ class FixedDraws(TorchFunctionMode):
     """
 
     def __init__(
-        self, random: Randomness, generators: Sequence[Any], level: float, seeds_move: bool
+        self,
+        random: Randomness,
+        generators: Sequence[Any],
+        level: float = USUAL,
+        seeds_move: bool = False,
     ) -> None:
         super().__init__()
         self._random, self._level, self._seeds_move = random, level, seeds_move

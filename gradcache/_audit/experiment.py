@@ -52,7 +52,8 @@ def search(probe: Probe, pairs: list[Pair]) -> Findings:
             raise CannotAudit("its samples could be on dimension 0 or 1 of the input")
         if not source.is_guess or (is_clean and findings.has_rows_first):
             return findings
-        grows = findings.faults or not all(fits[0].is_shared for fits in findings.layouts.values())
+        shown = (fits[0] for name, fits in findings.layouts.items() if name not in findings.blank)
+        grows = findings.faults or not all(layout.is_shared for layout in shown)
         first = first or (findings if source.dim == 0 and grows else None)
     if first is None:
         raise CannotAudit(attempts.reason)
@@ -100,9 +101,7 @@ class Experiment:
             if probe.level is None and found:
                 break
             # The model may fail on a constant, as one does that inverts a random matrix.
-            if findings := attempts.run(
-                self._in_enough_precision, self._samples[: 1 if held else None]
-            ):
+            if findings := attempts.run(self._in_enough_precision, self._samples):
                 found[probe.level] = findings
                 held += [probe.level] * (not findings.is_random)
             if not probe.has_drawn:

@@ -16,6 +16,7 @@ from gradcache._cache.layout import Layout
 from gradcache._precision import distance
 
 _FEW_VALUES = 2**16  # A graph of this many values fits anywhere.
+_ONE_WEIGHT = 0.2  # The relative error in a single weight's gradient that counts as a fault.
 Grads = dict[str, Tensor]  # For each output.
 
 
@@ -66,10 +67,19 @@ def gradient_fault(
             findings.is_linear = is_linear and findings.is_linear is not False
         if sum(sample.sizes) > rows and is_linear and not (is_small or suspicion):
             return ""
-        apart = distance(left + (right := gradient(1)), gradient(2), float(left.norm()))
+        right, whole = gradient(1), gradient(2)
+        apart = distance(left + right, whole, float(left.norm()))
         if not is_linear:
             summed = again.gradient / small + gradient(1, small)
             apart = max(apart, distance(summed, gradient(2, small)))
+    # One weight's fault may be lost among the others. It must show again in float64, because
+    # rounding can move one weight's gradient far. 16-bit weights leave no room for that.
+    floor = first.limits.outputs
+    is_suspect = apart <= limit and _worst_weight(left + right, whole, floor) > _ONE_WEIGHT
+    if is_suspect and not probe.precision.has_half_weights:
+        with probe.using(dtype=torch.float64):
+            alone = _worst_weight(gradient(0) + gradient(1), gradient(2), floor)
+        apart, limit = alone, _ONE_WEIGHT
     if apart > limit:
         message = messages.BACKWARD.format(distance=min(apart, 1))
         return f"{message} {messages.END} {messages.ON_PURPOSE}"
@@ -77,6 +87,13 @@ def gradient_fault(
     is_telling = left.any() and right.any() and not all(is_blank(x, [trial]) for x in names)
     # What is not linear is rarely a sum, so it is tried on more samples.
     return "" if is_linear and (is_shared or is_telling) else None
+
+
+def _worst_weight(found: Tensor, expected: Tensor, floor: float) -> float:
+    """The largest distance for one weight, where each counts as at least `floor` of them all."""
+    sizes = torch.maximum(found.norm(dim=1), expected.norm(dim=1))
+    errors = (found - expected).norm(dim=1) / sizes.clamp(min=floor * float(sizes.norm()))
+    return max(errors.nan_to_num(0, 0, 0).tolist(), default=0.0)
 
 
 def _tell_sum_from_constant(

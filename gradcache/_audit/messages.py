@@ -24,15 +24,15 @@ VALUES = (
     "{name} for the same samples changes with the number of rows in the call, or with their place "
     "in it (by {distance:.2g} of its size). Look for `len(x)`, `arange(len(x))`, indices into the "
     "batch, position encodings on dimension 0, unmasked padding, or code that mixes the samples. "
-    "Compute such values in `loss_fn`, which sees the whole batch. In place of an index such as a "
-    "graph batch's `batch`, return each sample's count (`ptr.diff()`), and rebuild the index with "
-    "`torch.repeat_interleave(counts)`."
+    "Compute such values, and select rows or tokens, in `loss_fn`, which sees the whole batch. In "
+    "place of an index such as a graph batch's `batch`, return each sample's count (`ptr.diff()`), "
+    "and rebuild the index with `torch.repeat_interleave(counts)`."
 )
 SHAPES = (
     "{name} cannot be joined: it has {found[0]} for {total} samples, but {found[1]} and "
     "{found[2]} for the same samples in two calls. Return tensors with the samples on one "
-    "dimension, and token-level outputs together with their mask. Compute whatever depends on the "
-    "number of rows in `loss_fn`."
+    "dimension, and token-level outputs together with their mask. Turn lists and strings, such as "
+    "labels, into tensors. Compute whatever depends on the number of rows in `loss_fn`."
 )
 PADDING = (
     "{name} is wider for several samples than for each, and the loss is not told which positions "
@@ -44,8 +44,9 @@ BACKWARD = (
     "differs by {distance:.2g} of its size from the sum of their gradients in two. Look for a hook "
     "or a custom autograd function that clips or normalises an activation's gradient, or attaches "
     "an auxiliary loss, as some mixtures of experts do. Return that loss's inputs with `forward=`, "
-    "and compute it in `loss_fn`. Clip the weights' gradients after the step. If a frozen "
-    "BatchNorm gets single rows on a CPU, the fault may be torch's: use two or more rows."
+    "and compute it in `loss_fn`. Clip the weights' gradients after the step. If a gradient is "
+    "scaled by a count of elements, as in LSQ, use the full batch's count. If a frozen BatchNorm "
+    "gets single rows on a CPU, the fault may be torch's: use two or more rows."
 )
 BATCH_NORM = (
     "A BatchNorm layer with {channels} channels is not given the same values for a few samples in "

@@ -71,7 +71,7 @@ class Result:
     is_random: bool  # Whether it made draws of torch's that were not held still.
     unheld: list[bytes]  # Where other such draws left their generators.
     changes_attributes: bool
-    gradient: Tensor  # A linear sketch of all weights' gradients, if they were asked for.
+    gradient: Tensor  # A row with a linear sketch of each weight's gradient, if it was asked for.
 
 
 class Probe:
@@ -124,7 +124,11 @@ class Probe:
             try:
                 with self._leaving_no_trace() as before:
                     if after is not None:
-                        self._call(before, after, grads)
+                        running = self._call(before, after, grads).seen.running
+                        buffers = filter(is_dense, buffers_of(self.tower.modules))
+                        before.buffers.copies.restore(
+                            x for x in buffers if storage_key(x) in running
+                        )
                         self.state.random.restore(before.random)
                         for slot in rewound:
                             before.buffers.restore_slot(self.tower.modules, slot)

@@ -63,15 +63,16 @@ def gradient(
     mode: AbstractContextManager[Any],
     retains_graph: bool,
 ) -> Tensor:
-    """Backpropagate each pair's gradient from its output, and sketch the weights' gradients."""
+    """Backpropagate each pair's gradient from its output, and sketch each weight's gradient."""
     weights = [weight for weight in weights if weight.requires_grad]
     folds: list[tuple[int, Tensor]] = []
 
     def take(index: int, grad: Tensor | None) -> Tensor | None:
-        if grad is not None:
-            with outside_modes():
-                folds.append((index, _fold(local_part(grad).to_dense())))
-        return grad if grad is None or grad.is_sparse else grad.new_zeros(()).expand_as(grad)
+        if grad is None:
+            return None
+        with outside_modes():  # The audit's mode would change the dtype.
+            folds.append((index, _fold(local_part(grad).to_dense())))
+            return grad if grad.is_sparse else grad.new_zeros(()).expand_as(grad)
 
     roots = [get_gradient_edge(root) for root, _ in pairs]
     grads = [grad.to(root) for root, grad in pairs]
@@ -87,7 +88,7 @@ def gradient(
     sketches = torch.zeros(len(weights), _SKETCH, dtype=torch.float64, device="cpu")
     for index, fold in folds:
         sketches[index] += fold.cpu()
-    return sketches.flatten()
+    return sketches
 
 
 def fingerprint(value: Any, with_integers: bool) -> list[Any]:

@@ -89,7 +89,8 @@ def fit_output(name: str, trials: Sequence[Trial], rounding: float) -> Fit | Non
             is_found = (
                 is_feature and layout.kind == "rows" and max(errors[layout]) <= rounding / 100
             )
-            if is_found and any(_has_distinct_rows(x.outputs(name)[0], layout) for x in trials):
+            telling = (x for x in trials if all(map(Tensor.numel, x.outputs(name)[1])))
+            if is_found and any(_has_distinct_rows(x.outputs(name)[0], layout) for x in telling):
                 break  # Real numbers do not fit in two ways.
     if not errors:
         return None

@@ -154,6 +154,7 @@ class Recomputation:
         counters = batch_counters(self._tower.modules)
         counts = [counter.clone() for counter in counters]  # The most that any micro-batch makes.
         updates: dict[Statistics, Call] = {}
+        ends = None
 
         def handler(stats: Statistics, call: Call) -> Tensor:
             if batch.index not in self._members[stats]:
@@ -166,10 +167,14 @@ class Recomputation:
             intercept = Intercept(self._calls, batch, handler)
             self._cache.add(self._tower.first_call(batch, inputs, intercept))
             counts = list(map(torch.maximum, counts, counters))
+            if all(batch.index in self._members[stats] for stats in self._pooled):
+                ends = TensorCopies(self._running)  # With the forward's own writes to them.
         for counter, count in zip(counters, counts, strict=True):
             counter.data.copy_(count)
         if len(updates) != len(self._pooled):
             raise _unsteady()
+        if ends:
+            return ends.restore()
         for stats in self._pooled:
             stats.update_running_statistics(updates[stats])
 

@@ -121,8 +121,9 @@ class Recorder(Intercept):
         outputs = tower.first_call(self._batch, inputs, self)
         trace.outputs, trace.structure = list(map(self._symbol, outputs.items)), outputs.structure
         self._note_draws()
-        if self._running & self._consulted:
-            self._refuse("it reads the running statistics that BatchNorm is moving")
+        returned = (x for x in outputs.items if is_dense(x) and self._is_external(x))
+        if self._running & {*self._consulted, *map(storage_key, returned)}:
+            self._refuse("it uses the running statistics that BatchNorm is moving")
         if self._is_shared and tower.random.python_has_moved(self._start):
             self._refuse("it draws from Python's or NumPy's random generators")
         if not self._is_repeat:
@@ -199,7 +200,7 @@ class Recorder(Intercept):
         if name in ("type", "_base") and not results:  # Without a tensor, these are metadata too.
             return result
 
-        if tensors and not (results and _overlap(results[0], tensors[0])):  # More than a view.
+        if written or not (tensors and results and _overlap(results[0], tensors[0])):  # No view.
             self._consulted.update(storage_key(t) for t in tensors if self._is_external(t))
         if not results and not written:
             if self._is_shared and (_has_data(op) or (op.reads and self._has_drawn())):

@@ -86,7 +86,15 @@ class Joining:
 
     @cached_property
     def _counts(self) -> list[int]:
-        return [batch.count() for batch in self._batches]
+        """One sample with several passages would pass for that many samples beside a constant."""
+        first, counts = self._batches[0], [batch.count() for batch in self._batches]
+        places = [n for n, shape in enumerate(first.shapes) if shape[:1] == (counts[0],)][:1]
+        for index, batch in enumerate(self._batches):
+            if batch.structure == first.structure and len(batch.shapes) == len(first.shapes):
+                counts[index] = (
+                    1 if any(batch.shapes[n][:1] == (1,) for n in places) else counts[index]
+                )
+        return counts
 
     def _completed(self, cached: CachedOutput, layout: Layout) -> Layout:
         """The layout with this step's order, width and padding."""

@@ -91,9 +91,10 @@ class MovingState:
             slot, mean = self._means.popitem()
             end = slot.get(self._modules)
             assert end is not None
-            if end is self._start.tensor(self._modules, slot):
-                end.data.copy_(mean)
-            else:  # The forward has made it, and a graph may hold it.
-                slot.set(self._modules, mean.to(end.dtype))
+            if end is not self._start.tensor(self._modules, slot):
+                # A graph may hold this one. The copy keeps its history, so a use of that is seen.
+                with torch.enable_grad():
+                    slot.set(self._modules, end := end.clone())
+            end.data.copy_(mean)
         first, *others = fetch([each.nan_to_num() for each in self._checksums]) or [None]
         return all(other == first for other in others)

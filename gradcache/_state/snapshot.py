@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gradcache import _tree
-from gradcache._compat import hook_tables
+from gradcache._compat import buffer_table, hook_tables
 from gradcache._random import Randomness
 from gradcache._reachable import Reachable
 from gradcache._state.buffers import Buffers
@@ -91,7 +91,12 @@ class Snapshot:
         ]
 
     def left_behind(self) -> Iterator[tuple[Any, Any, Any]]:
-        """Each dictionary with a key and its new value, and each list with its new items."""
+        """Each dictionary with a key and its new value, and each list with its new items.
+
+        A buffer is state, and counts only if it has a graph.
+        """
+        for table in map(buffer_table, self.buffers.attributes):
+            yield from ((table, k, x) for k, x in table.items() if x is not None and x.grad_fn)
         attributes = ((vars(m), self.buffers.attributes[m]) for m in self.changed_modules())
         for table, saved in (*attributes, *self._dictionaries):
             yield from ((table, k, x) for k, x in table.items() if x is not saved.get(k))

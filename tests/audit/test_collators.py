@@ -253,3 +253,43 @@ def test_verify_compares_with_the_collated_samples(route):
 def test_verify_says_when_it_has_only_joined_the_micro_batches():
     report = verify(mlp(), [in_thirds(triplets(2)) for _ in range(3)], coupled)
     assert report.ok and report.conclusive and "joined micro-batches" in str(report)
+
+
+@pytest.mark.parametrize("count", [7, 8])
+def test_positives_and_then_hard_negatives_even_for_one_last_query(count):
+    def collate(samples):
+        queries, passages = torch.stack(samples).split([1, 4], 1)
+        return queries[:, 0], torch.cat([passages[:, 0], passages[:, 1:].flatten(0, 1)])
+
+    def forward(model, batch):
+        return model(batch[0]), model(batch[1])
+
+    def loss_fn(queries, passages):
+        return F.cross_entropy(queries @ passages.T, torch.arange(len(queries)))
+
+    assert_trains_alike(
+        mlp(),
+        lambda model, x: step(model, by_split(list(x), collate), loss_fn, forward=forward),
+        lambda twin, x: loss_fn(*forward(twin, collate(list(x)))),
+        data(2, count, 5, 4),
+    )
+
+
+def test_flat_tokens_beside_a_mask_that_is_not():
+    """Hugging Face's router logits have this form."""
+
+    def collate(samples):
+        return pad_sequence(samples, batch_first=True)
+
+    def forward(model, x):
+        return model(x).flatten(0, 1), x.any(2)
+
+    def loss_fn(tokens, mask):
+        return coupled(tokens[mask.flatten()])
+
+    assert_trains_alike(
+        mlp(),
+        lambda model, x: step(model, by_split(x, collate), loss_fn, forward=forward),
+        lambda twin, x: loss_fn(*forward(twin, collate(x))),
+        [[data(n, 4) for n in (2, 3, 1, 5, 4, 2, 1, 2)]],
+    )

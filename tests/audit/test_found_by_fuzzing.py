@@ -239,3 +239,9 @@ def test_stacked_views_whose_rows_repeat_in_the_audit():
     model = Apply(lambda x, f: (f(torch.cat(x.unbind(1))),), linear(3))
     whole = torch.stack([left, right], 1)
     assert_exact(model, whole, split(whole, 1))
+
+
+def test_stacked_views_of_which_the_audit_selects_no_row_on_one_side():
+    model = Apply(lambda b, f: (f(torch.cat([b[0], b[0].cos()]))[b[1].repeat(2)],), linear(3))
+    whole = X[:4], torch.tensor([True, False, True, False])
+    assert_exact(model, whole, split(whole, 1))

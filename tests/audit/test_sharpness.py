@@ -177,3 +177,45 @@ def test_the_gradient_tells_whether_an_output_of_zero_is_a_sum_or_a_constant(nam
     loss_fn = lambda z: (z.rows / 100 + z.zero).square().mean()  # noqa: E731
     tolerance = 1e-10 if dtype == torch.float64 else 1e-5
     assert_full_batch(model, x, size, loss_fn, tolerance=tolerance)
+
+
+def quantized(count=None):
+    """LSQ (Esser et al., 2020) scales its step's gradient by the number of elements."""
+
+    def quantize(m, x):
+        scale = (7 * (count or x.numel())) ** -0.5
+        size = (m.size * (1 - scale)).detach() + m.size * scale
+        steps = (x / size).clamp(-8, 7)
+        return ((steps.round() - steps).detach() + steps) * size
+
+    return mlp(Apply(quantize, size=nn.Parameter(torch.tensor(0.1))))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_fault_in_one_small_gradient_among_large_ones(seed):
+    torch.manual_seed(seed)
+    model, x = quantized().float(), data(32, 4)
+    with refused(model, "full batch's count"):
+        step(model, split(x.float(), 4), coupled)
+    assert_full_batch(quantized(count=32 * 6), x, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_faulty_backward_pass_with_16_bit_weights(dtype):
+    def attach(m, x):
+        x.register_hook(lambda grad: grad / len(grad))
+        return x.clone()
+
+    model = mlp(Apply(attach)).to(dtype)
+    with refused(model, "backward pass"):
+        step(model, split(data(16, 4).to(dtype), 4), coupled)
+
+
+def test_a_choice_is_tried_on_more_than_one_pair():
+    def with_capacity(m, x):
+        choice = nn.functional.one_hot(x.argmax(1), 4)
+        return m.expert(x) * ((choice.cumsum(0) * choice).sum(1, keepdim=True) <= 2)
+
+    model = Apply(with_capacity, expert=mlp())
+    with refused(model):  # The first two micro-batches leave each expert room.
+        step(model, split(torch.eye(4).double()[[0, 1, 2, 3, 2, 2]], 2), coupled)

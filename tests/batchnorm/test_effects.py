@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from gradcache import GradCacheError, cached_loss, split, step
-from tests.support.auditing import unaudited
+from tests.support.auditing import assert_trains_alike, unaudited
 from tests.support.models import block, norm
 from tests.support.reference import (
     Apply,
@@ -231,3 +231,55 @@ def test_a_call_whose_result_only_some_micro_batches_use(options):
         return coupled(twin[2:](torch.cat([twin[1].a(hidden)[:4], hidden[4:]])))
 
     assert_matches(model, split(x, 2), coupled, plain, check=False, **options)
+
+
+def follow(model):
+    """The teacher's weights and running statistics move towards the student's."""
+    pairs = zip(
+        model.teacher.state_dict().values(), model.student.state_dict().values(), strict=True
+    )
+    for teacher, student in pairs:
+        teacher.lerp_(student, 0.25) if teacher.is_floating_point() else teacher.copy_(student)
+
+
+def teacher_after(m, x):
+    z = m.student(x)
+    follow(m)
+    m.rows += len(x)
+    return z + m.teacher(x)
+
+
+def teacher_before(m, x):
+    follow(m)
+    return m.teacher(x) + m.student(x)
+
+
+def second_view_leaves_no_trace(m, x):
+    z, saved = m.student(x), [buffer.clone() for buffer in m.student.buffers()]
+    z = z + m.student(x.sin())
+    for buffer, value in zip(m.student.buffers(), saved, strict=True):
+        buffer.data.copy_(value)
+    return z
+
+
+@pytest.mark.filterwarnings("ignore:.*The gradient is still exact")
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("forward", [teacher_after, teacher_before, second_view_leaves_no_trace])
+def test_a_forward_that_uses_the_running_statistics(forward, is_training):
+    student = mlp(norm())
+    teacher = copy.deepcopy(student).requires_grad_(False).train(is_training)
+    assert_trains_alike(
+        Apply(forward, {"rows": torch.tensor(0)}, student=student, teacher=teacher),
+        lambda model, x: step(model, split(x, 3), coupled),
+        lambda twin, x: coupled(twin(x)),
+        data(3, 8, 4) + 1,
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*The gradient is still exact")
+def test_running_statistics_that_go_to_the_loss():
+    def loss_fn(z, mean):
+        return coupled(z * mean.sum())
+
+    model, x = Apply(lambda m, x: (m.net(x), m.net[1].running_mean), net=mlp(norm())), data(8, 4)
+    assert_matches(model, split(x, 3), loss_fn, lambda twin: loss_fn(*twin(x)))

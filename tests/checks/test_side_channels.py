@@ -140,3 +140,30 @@ def test_a_loss_may_differentiate_with_respect_to_the_outputs():
         lambda twin, x: loss_fn(twin(x)),
         data(2, 9, 4),
     )
+
+
+def with_a_penalty_in_a_buffer(in_place):
+    def keep(m, x):
+        penalty = x.square().mean()
+        m.penalty = m.penalty.detach_().copy_(penalty) if in_place else penalty
+        return x
+
+    return mlp(Apply(keep, {"penalty": torch.zeros(())}))
+
+
+@two_ways
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_buffer_with_a_graph_is_an_activation(in_place, run, cut):
+    model = with_a_penalty_in_a_buffer(in_place)
+    for _ in range(2):
+        with refused(model, "forward="):
+            run(model, cut(data(9, 4)), lambda z: coupled(z) + model[1].penalty)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_such_a_buffer_can_be_logged_but_not_added_to_a_cached_loss(in_place):
+    model, x = with_a_penalty_in_a_buffer(in_place), data(9, 4)
+    loss = cached_loss(model, split(x, 3), coupled)
+    assert model[1].penalty.item() == pytest.approx(model[0](x).square().mean().item())
+    with pytest.raises(GradCacheError, match="forward="):
+        (loss + model[1].penalty).backward()
