@@ -158,9 +158,11 @@ class Experiment:
         layouts = [fits[0] for fits in findings.layouts.values()]
         is_ordered = last.whole.seen.has_choices or "order" in findings.rules.values()
         is_ordered |= any(each.kind == "rows" and each.per_sample is None for each in layouts)
-        orders = [(1, 0)] * is_ordered + [(0, 0), (1, 1)] * any(x.kind == "sum" for x in layouts)
+        orders = [(last, (1, 0))] * is_ordered
+        if any(layout.kind == "sum" for layout in layouts):
+            orders += [(trial, (side, side)) for trial in trials[:count] for side in (0, 1)]
         if orders and probe.name not in findings.faults:
-            trials += filter(None, (attempts.run(last.reordered, probe, x) for x in orders))
+            trials += filter(None, (attempts.run(x.reordered, probe, sides) for x, sides in orders))
             findings = Comparison(probe, self._source, trials).findings()
         self._first = trials[0]
         return replace(findings, samples=count)

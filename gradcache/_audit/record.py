@@ -93,7 +93,7 @@ class Record:
             before = old.layouts.get(name, []) if old.dims.get(name) == findings.dims[name] else []
             known = {replace(x, pads_left=False): x for x in reversed(before)}
             if name in findings.blank and before:
-                fits[:] = before
+                fits[:] = [layout for layout in before if layout in fits] or before
             for index, layout in enumerate(fits):
                 if (earlier := known.get(layout)) and layout.padding is None:
                     each = earlier.per_sample and layout.per_sample
@@ -101,12 +101,12 @@ class Record:
             fits[:] = [x for x in fits if replace(x, pads_left=False) in known] or fits
             if before and len(before) == 1 and before[0].is_flat and fits[0].padding is None:
                 fits[:] = before  # Pieces of one width do not show that rows are flattened.
-        weaker = {
+        surer = {  # Samples that leave the state alike fit any rule.
             slot: rule
             for slot, rule in old.rules.items()
-            if findings.rules.get(slot) in (None, "equal")
+            if rule == "order" or findings.rules.get(slot) in (None, "equal")
         }
-        findings.rules |= weaker
+        findings.rules |= surer
         findings.faults |= old.faults if keeps_faults else {}
         findings.activations |= old.activations
         findings.blank &= old.blank
