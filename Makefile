@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
-OTHER_LIBRARIES := tests/integrations tests/examples tests/benchmarks gradcache/integrations
+NOT_FAST := tests/integrations tests/examples tests/benchmarks tests/gpu_check gradcache/integrations
 
 .PHONY: demo test test-cuda test-fast lint bench gpu-check
 
@@ -19,7 +19,7 @@ test-cuda: $(VENV)/.dev
 test-fast: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(PYTEST) -m "not slow and not cuda" $(OTHER_LIBRARIES:%=--ignore=%) $(ARGS)
+	$(PYTEST) -m "not slow and not cuda" $(NOT_FAST:%=--ignore=%) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

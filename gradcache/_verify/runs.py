@@ -102,6 +102,7 @@ class Runs:
         if isinstance(given.loss_fn, nn.Module):
             self._named["loss: "] = given.loss_fn
         self.state = self._assemble(batch_norm="micro").state
+        self._drawn: set[int] = set()  # The generators that the forward was seen to move.
 
     def _assemble(self, **options: Any) -> Assembly:
         forward = self._forwards if self._given.has_towers else self._forwards[0]
@@ -115,7 +116,10 @@ class Runs:
         """The step's outcome, plain autograd's, and whether any draws had to be held still."""
         modules, random = self.state.modules, self.state.random
         resting = {module: False for module in modules if not isinstance(module, BatchNorm)}
-        fixed = partial(FixedDraws, random, random.outside_torch())
+
+        def fixed() -> FixedDraws:
+            return FixedDraws(random, random.outside_torch(self._drawn))
+
         for modes, draws in (({}, None), ({}, fixed), (resting, fixed), (resting, None)):
             with in_modes(modes):
                 theirs: Outcome = {}
@@ -145,7 +149,8 @@ class Runs:
                     outputs[-1] = _tree.map_tensors(_out_of_half, outputs[-1])
             if draws:
                 draws.hold()
-            if random.moved_since(start) or (draws and draws.unheld):
+            self._drawn |= (moved := random.moved_since(start))
+            if moved or (draws and draws.unheld):
                 return None
             given = tuple(outputs) if self._given.has_towers else outputs[0]
             loss, _ = call_loss_with_aux(self._given.loss_fn, given, self.options.has_aux)

@@ -18,6 +18,8 @@ from tests.support.models import LAYERS, block, bottlenecks, norm
 from tests.support.reference import Apply, assert_full_batch, assert_same, coupled, data, mlp, seed
 from tests.support.routes import skipping_products, taking, traced
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 
 

@@ -8,6 +8,8 @@ from gradcache import split, step
 from tests.support.measure import peak_bytes
 from tests.support.reference import Apply, assert_full_batch, coupled, data
 
+pytestmark = pytest.mark.slow
+
 
 def growing(model, x):
     """As MONAI writes it."""

@@ -11,6 +11,8 @@ from gradcache import GradCacheError, split
 from tests.support.cutting import assert_cuts_again, assert_splits
 from tests.support.reference import data
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = 3, 3, 1, 5, 2, 4, 4
 IMAGE, VIDEO = 98, 99
 COLLATORS = [

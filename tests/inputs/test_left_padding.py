@@ -13,7 +13,7 @@ from gradcache.losses import MaxSimLoss
 from tests.support.language import LENGTHS, language_model, padded_text
 from tests.support.reference import assert_close, assert_matches, assert_same, coupled
 
-pytestmark = pytest.mark.filterwarnings("error::gradcache.GradCacheWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::gradcache.GradCacheWarning")]
 TOKENS = 48
 
 

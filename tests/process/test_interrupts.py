@@ -16,7 +16,10 @@ from tests.support.auditing import unaudited
 from tests.support.reference import assert_same, coupled, data, draws, mlp, seed
 from tests.support.routes import taking
 
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,8 @@ from tests.support.auditing import deferred, unaudited
 from tests.support.measure import peak_bytes
 from tests.support.reference import Apply, assert_same
 
+pytestmark = pytest.mark.slow
+
 
 def loss_fn(z):
     z = nn.functional.normalize(z.to(torch.promote_types(z.dtype, torch.float32)))
