@@ -38,6 +38,8 @@ from gradcache._tree import Flat
 T = TypeVar("T")
 Tensors = dict[Symbol, Tensor]
 aten = torch.ops.aten
+# Bytes of a chunk's tensors. The C library takes larger ones from the system anew each time.
+_LARGEST_ON_A_CPU = 2**25 - 1
 
 
 class _TooWide(Exception):
@@ -163,7 +165,10 @@ class Bucket:
             need += sum(value.nbytes for value in (*task.loads, *task.stores))
         # The cache reads the graph of the first micro-batch's outputs, so that one runs alone.
         start = int(last is self._segments[-1] and self.batches[0].index == 0)
-        parts = -(-(count - start) // max(self._room // max(need, 1), 1))
+        width = self._room // max(need, 1)
+        if self._tower.encoder.device_type == "cpu":
+            width = min(width, _LARGEST_ON_A_CPU // max(1, *(each.largest for each in segments)))
+        parts = -(-(count - start) // max(width, 1))
         ends = [start + (count - start) * part // max(parts, 1) for part in range(parts + 1)]
         return [*range(start), *(a if b == a + 1 else slice(a, b) for a, b in pairwise(ends))]
 
