@@ -254,7 +254,9 @@ class Comparison:
         ]
         for slot, rule in sorted(found.rules.items()):
             if slot in self._resized and not is_persistent(self._modules[slot.module], slot.name):
-                continue  # A table that is not saved, and that grows with the inputs, is a cache.
+                # What is not saved, and grows with the inputs, is a cache or an activation.
+                found.activations.add(self._probe.place_of(slot))
+                continue
             for message, among in ((messages.STATE, trials), (messages.SORTED, unsorted)):
                 if not self._is_rounding(state_error(slot, rule, among, with_rounding=True)):
                     found.is_random |= trials[0].is_random

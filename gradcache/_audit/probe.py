@@ -23,6 +23,7 @@ from gradcache._compat import (
     BatchNorm,
     as_plain_tensors,
     batch_counters,
+    buffer_table,
     buffers_of,
     is_persistent,
     next_sequence_number,
@@ -167,6 +168,9 @@ class Probe:
         """Whether the model computes in 16 bits."""
         device_type = self.tower.encoder.device_type
         return self.precision.has_half_weights or autocast_dtype(device_type) is not None
+
+    def place_of(self, slot: Slot) -> Place:
+        return self._tables[id(buffer_table(self.tower.modules[slot.module]))], slot.name
 
     def _generators(self) -> list[Any]:
         return self.state.random.outside_torch(self._drawn)

@@ -26,6 +26,15 @@ def in_an_attribute(form):
     return model, lambda z: coupled(z) * model[1].energy
 
 
+def in_a_buffer_that_is_not_saved(form):
+    def keep(m, x):
+        m.register_buffer("energy", form(x) * torch.ones(len(x)), persistent=False)
+        return x
+
+    model = mlp(Apply(keep))
+    return model, lambda z: coupled(z) * model[1].energy.mean()
+
+
 def in_a_dictionary(form):
     model, seen = mlp(), {}
     model[0].register_forward_hook(lambda module, args, out: seen.update(energy=form(out)))
@@ -47,7 +56,7 @@ PLACES = [in_an_attribute, in_a_dictionary, in_a_variable]
 
 @two_ways
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", [*PLACES, in_a_buffer_that_is_not_saved])
 def test_a_loss_that_reads_an_activation_is_refused_in_every_step(place, form, run, cut):
     model, loss_fn = place(FORMS[form])
     for _ in range(2):
