@@ -52,8 +52,8 @@ def search(probe: Probe, pairs: list[Pair]) -> Findings:
             raise CannotAudit("its samples could be on dimension 0 or 1 of the input")
         if not source.is_guess or (is_clean and findings.has_rows_first):
             return findings
-        shown = (fits[0] for name, fits in findings.layouts.items() if name not in findings.blank)
-        grows = findings.faults or not all(layout.is_shared for layout in shown)
+        constant = (any(x.is_shared for x in fits) for fits in findings.layouts.values())
+        grows = findings.faults or not all(constant)
         first = first or (findings if source.dim == 0 and grows else None)
     if first is None:
         raise CannotAudit(attempts.reason)

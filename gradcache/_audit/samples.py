@@ -82,7 +82,7 @@ class Source:
         both = self.in_full(pair)
         sides = ((1,), (0, 1))
         return Sample(
-            lambda side: both.whole(*sides[side]) if side else both.piece(1),
+            lambda side: both.whole(*sides[side]),
             lambda *order: both.whole(*(each for side in order for each in sides[side])),
             (both.sizes[1], sum(both.sizes)),
         )
