@@ -73,5 +73,5 @@ def test_the_package_stays_out_of_the_interpreter():
 
 def test_the_package_does_not_grow():
     """To add to it, make room. Lower these numbers whenever it shrinks."""
-    assert len(FILES) <= 999
-    assert sum((PACKAGE / path).read_text().count("\n") for path in FILES) <= 99_999
+    assert len(FILES) <= 131
+    assert sum((PACKAGE / path).read_text().count("\n") for path in FILES) <= 22_999
