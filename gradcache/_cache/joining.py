@@ -88,12 +88,11 @@ class Joining:
     def _counts(self) -> list[int]:
         """One sample with several passages would pass for that many samples beside a constant."""
         first, counts = self._batches[0], [batch.count() for batch in self._batches]
-        places = [n for n, shape in enumerate(first.shapes) if shape[:1] == (counts[0],)][:1]
+        place = next((n for n, x in enumerate(first.shapes) if x[:1] == (counts[0],)), None)
         for index, batch in enumerate(self._batches):
-            if batch.structure == first.structure and len(batch.shapes) == len(first.shapes):
-                counts[index] = (
-                    1 if any(batch.shapes[n][:1] == (1,) for n in places) else counts[index]
-                )
+            is_alike = batch.structure == first.structure and len(batch.shapes) == len(first.shapes)
+            if place is not None and is_alike and batch.shapes[place][:1] == (1,):
+                counts[index] = 1
         return counts
 
     def _completed(self, cached: CachedOutput, layout: Layout) -> Layout:
